@@ -1,0 +1,83 @@
+"""The names and types of output columns, and safe ways to refer to the user's."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_poisson.core.errors import DataError, FormulaError, UsageError, listing, suggestion
+
+Names = str | Sequence[str] | None
+
+_TEXT = "component term variable level versus factor status family vcov message test model method"
+_WHOLE = "nobs n_dropped n_separated n_cells rank df df_residual df_null iterations k bin"
+# Every output column that is not listed here holds Float64.
+DTYPES: dict[str, type[pl.DataType]] = {
+    **dict.fromkeys([*_TEXT.split(), "distribution"], pl.String),
+    **dict.fromkeys(_WHOLE.split(), pl.Int64),
+    "converged": pl.Boolean,
+}
+
+GLANCE = (
+    *("nobs", "n_dropped", "n_separated", "n_cells", "rank", "df_residual", "df_null"),
+    *("deviance", "null_deviance", "pearson_chi2", "dispersion", "scale", "scaled_deviance"),
+    *("log_lik", "log_lik_kernel", "aic", "bic", "theta", "theta_std_error"),
+    *("converged", "iterations", "family", "vcov", "message"),
+)
+AUGMENT = (
+    *("fitted", "fitted_rate", "resid_pearson", "resid_deviance"),
+    *("resid_std", "hat", "cooks_d"),
+)
+
+
+def output_series(name: str, values: Any) -> pl.Series:
+    """One output column. NaN stands for "does not apply" in arrays, and leaves as null."""
+    dtype = DTYPES.get(name, pl.Float64)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "fiub":
+        series = pl.Series(name, values, nan_to_null=True)
+    elif isinstance(values, pl.Series):
+        series = values.alias(name)
+    else:
+        items = values if isinstance(values, list | tuple | np.ndarray) else [values]
+        return pl.Series(name, [None if v != v else v for v in items], dtype, strict=False)
+    return series if series.dtype == dtype else series.cast(dtype)
+
+
+def output(**columns: Any) -> pl.DataFrame:
+    """A result frame with the glossary's types. Scalars make a frame of one row."""
+    return pl.DataFrame([output_series(name, values) for name, values in columns.items()])
+
+
+def with_keys(keys: pl.DataFrame, result: pl.DataFrame) -> pl.DataFrame:
+    """Put the user's key columns before a result's own."""
+    refuse_overwrite(keys.columns, result.columns, "Rename it first.")
+    return keys.hstack(result) if keys.width else result
+
+
+def refuse_overwrite(existing: Iterable[str], added: Iterable[str], fix: str) -> None:
+    if clash := sorted(set(existing) & set(added)):
+        raise DataError(f"The result would overwrite the column {listing(clash)}. {fix}")
+
+
+def column(name: str) -> pl.Expr:
+    """The column with exactly this name, which `pl.col` might read as a pattern."""
+    if name == "*" or (name.startswith("^") and name.endswith("$")):
+        return pl.col(f"^{pl.escape_regex(name)}$")
+    return pl.col(name)
+
+
+def as_names(names: Names) -> tuple[str, ...]:
+    found = (names,) if isinstance(names, str) else tuple(() if names is None else names)
+    if not all(isinstance(name, str) for name in found):
+        raise UsageError(f"Expected column names, not {names!r}.")
+    if len(set(found)) < len(found):
+        raise UsageError(f"A column is named twice in {listing(found)}.")
+    return found
+
+
+def require_columns(names: Iterable[str], known: Iterable[str]) -> None:
+    present = dict.fromkeys(known)
+    for name in names:
+        if name not in present:
+            raise FormulaError(f"There is no column {name!r}. {suggestion(name, present)}")

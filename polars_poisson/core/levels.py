@@ -1,0 +1,67 @@
+"""How the values of a factor are labelled and ordered."""
+
+from typing import Any
+
+import polars as pl
+
+
+def is_text(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+
+
+def label_expr(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    """Values as text. Equal numbers get equal labels whatever their type: 1975.0 is `1975`."""
+    if dtype.is_float() or dtype.is_decimal():
+        text = values.cast(pl.Float64 if dtype.is_decimal() else dtype).cast(pl.String)
+        return text.str.strip_suffix(".0").replace("-0", "0")
+    if isinstance(dtype, pl.Duration):
+        return values.dt.to_string("polars")
+    return values.cast(pl.String)
+
+
+def labels(values: pl.Series) -> pl.Series:
+    if is_text(values.dtype) or values.dtype.is_integer():
+        return values.cast(pl.String)
+    return values.to_frame("v").select(label_expr(pl.col("v"), values.dtype)).to_series()
+
+
+def label(value: Any) -> str:
+    return value if isinstance(value, str) else str(labels(pl.Series([value]))[0])
+
+
+def natural_key(text: pl.Expr) -> pl.Expr:
+    """Text that sorts as people would: no case, digits as numbers, `<` first and `>` last."""
+    bare = text.str.strip_chars_start()
+    edge = (
+        pl.when(bare.str.contains("^[<≤]"))
+        .then(pl.lit("0"))
+        .when(bare.str.contains("^[>≥]"))
+        .then(pl.lit("2"))
+        .otherwise(pl.lit("1"))
+    )
+    return edge + (
+        bare.str.normalize("NFKD")
+        .str.to_lowercase()
+        .str.replace_all(r"\p{Mn}|^[<>≤≥]=? *", "")
+        .str.replace_all(r"([0-9]),([0-9]{3})\b", "${1}${2}")
+        .str.replace_all(r"([0-9]+)(\.[0-9]+)?", "\x02" + "0" * 24 + "${1}\x02${2}\x01")
+        .str.replace_all("\x020*([0-9]{24,})\x02", "${1}")
+    )
+
+
+def level_order(values: pl.Series) -> pl.Series:
+    """The positions that put distinct values in level order, with null last."""
+    if not isinstance(values.dtype, pl.String | pl.Categorical):
+        return values.arg_sort(nulls_last=True)
+    text = values.cast(pl.String)
+    if text.str.contains(r"^(?:[a-z][a-z_]*|)$").all():  # Compiling the key costs a millisecond.
+        return text.arg_sort(nulls_last=True)
+    numbers = text.cast(pl.Float64, strict=False)
+    key = pl.lit(numbers) if numbers.null_count() == text.null_count() else natural_key(pl.col("v"))
+    order = pl.arg_sort_by(key.alias("key"), pl.col("v"), nulls_last=True)
+    return text.to_frame("v").select(order).to_series()
+
+
+def sorted_levels(values: pl.Series) -> pl.Series:
+    distinct = values.unique()
+    return distinct.gather(level_order(distinct))
