@@ -1,0 +1,1 @@
+"""From formula text to terms, Polars expressions and a learnt encoding."""

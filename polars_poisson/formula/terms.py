@@ -1,0 +1,305 @@
+"""R's algebra of model terms, and the variables that they are made of."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
+from typing import Literal
+
+import polars as pl
+
+from polars_poisson.core.blocks import Coding
+from polars_poisson.core.levels import is_text
+from polars_poisson.formula.expressions import (
+    Compiler,
+    Schema,
+    arguments,
+    constant,
+    increasing,
+)
+from polars_poisson.formula.syntax import Node, parse_expression, parse_formula
+
+MAX_TERMS = 5_000
+MAX_DEGREE = 50
+_MAX_PAIRINGS = 1_000_000
+
+VariableKind = Literal["factor", "number", "score", "scale", "poly", "ns"]
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One factor or numeric basis. `source` is what it reads from each row."""
+
+    name: str
+    kind: VariableKind
+    source: Node
+    degree: int = 1
+    knots: tuple[float, ...] | None = None
+
+    @property
+    def reads_levels(self) -> bool:
+        return self.kind in ("factor", "score")
+
+    @property
+    def is_learnt(self) -> bool:
+        return self.kind in ("scale", "poly", "ns")
+
+    @property
+    def columns(self) -> list[str]:
+        return [node.value for node in self.source.names()]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The terms of one linear predictor, each as positions among the formula's variables."""
+
+    terms: tuple[tuple[int, ...], ...]
+    intercept: bool
+    absorbed: tuple[int, ...] = ()
+
+    def codings(self, variables: tuple[Variable, ...]) -> list[tuple[Coding, ...]]:
+        """R's rule: a factor loses its first level where an earlier term spans the rest."""
+        earlier = [{factor} for factor in self.absorbed]
+        constant_spanned, result = self.intercept, []
+        for term in self.terms:
+            codings: list[Coding] = []
+            for position in term:
+                rest = set(term) - {position}
+                spanned = not rest or any(rest <= other for other in earlier)
+                if spanned and not constant_spanned and variables[position].kind == "factor":
+                    spanned, constant_spanned = False, True
+                codings.append("treatment" if spanned else "full")
+            result.append(tuple(codings))
+            earlier.append(set(term))
+        return result
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A parsed model. A zero-inflated one has two parts, any other has one."""
+
+    text: str
+    response: Node
+    variables: tuple[Variable, ...]
+    parts: tuple[Part, ...]
+    offsets: tuple[Node, ...]
+
+
+def factor_of(name: str) -> Variable:
+    return Variable(name, "factor", Node("name", name))
+
+
+def read_formula(
+    text: str,
+    schema: Schema,
+    *,
+    zero: str | None = None,
+    factors: Collection[str] = (),
+    reserved: Collection[str] = (),
+) -> Formula:
+    """Parse and expand a formula. `factors` are read as such; `.` leaves out `reserved`."""
+    response, right = parse_formula(text)
+    Compiler(schema).number(response)
+    if not list(response.names()):
+        raise response.error("The response must name a column.")
+    absorbed = None
+    if right.operators[:1] == ("|",):
+        if len(right.args) > 2:
+            raise right.args[2].error("A formula has at most one '|'. Join factors with '+'.")
+        right, absorbed = right.args
+    apart = [response, *_offsets_in(right), *([absorbed] if absorbed else [])]
+    taken = {*reserved, *(name.value for node in apart for name in node.names())}
+    algebra = _Algebra(schema, factors, [name for name in schema if name not in taken])
+    parts = [algebra.part(right, absorbed)]
+    offsets = tuple(algebra.offsets.values())
+    if zero is not None:
+        algebra.offsets = {}
+        parts.append(algebra.part(parse_expression(zero), None))
+        for offset in algebra.offsets.values():
+            raise offset.error("The zero part takes no offset.")
+    variables, kept = _without_unused(list(algebra.variables), parts)
+    for variable in variables:
+        if variable.source == response:
+            raise variable.source.error("The response cannot also be a predictor.")
+    return Formula(text, response, variables, kept, offsets)
+
+
+def _offsets_in(node: Node) -> list[Node]:
+    if node.kind == "call":
+        return [node] if node.value == "offset" else []
+    return [offset for arg in node.args for offset in _offsets_in(arg)]
+
+
+def _without_unused(
+    variables: list[Variable], parts: list[Part]
+) -> tuple[tuple[Variable, ...], tuple[Part, ...]]:
+    used = sorted({i for part in parts for term in (*part.terms, part.absorbed) for i in term})
+    moved = {old: new for new, old in enumerate(used)}.__getitem__
+    return tuple(variables[i] for i in used), tuple(
+        replace(
+            part,
+            terms=tuple(tuple(map(moved, term)) for term in part.terms),
+            absorbed=tuple(map(moved, part.absorbed)),
+        )
+        for part in parts
+    )
+
+
+class _Algebra:
+    """Expands a tree to terms. A term is a bit mask over the variables met so far."""
+
+    def __init__(self, schema: Schema, factors: Collection[str], others: list[str]) -> None:
+        self.schema, self.factors, self.others = schema, factors, others
+        self.variables: dict[Variable, int] = {}
+        self.offsets: dict[str, Node] = {}
+        self.mentioned: dict[int, None] = {}
+        self.intercept = True
+        self.pairings = 0
+
+    def part(self, node: Node, absorbed: Node | None) -> Part:
+        self.intercept, self.mentioned = True, {}
+        masks = sorted(self.expand(node, adding=True), key=int.bit_count)
+        terms = [tuple(i for i in self.mentioned if mask >> i & 1) for mask in masks]
+        if absorbed is None:
+            if not terms and not self.intercept:
+                raise node.error("The model has no terms and no intercept.")
+            return Part(tuple(terms), self.intercept)
+        added = set(absorbed.operators) == {"+"}
+        factors = dict.fromkeys(map(self._absorbed, absorbed.args if added else [absorbed]))
+        return Part(tuple(terms), True, tuple(factors))
+
+    def _absorbed(self, node: Node) -> int:
+        if set(node.operators) == {":"}:
+            for arg in node.args:
+                Compiler(self.schema).factor(arg)
+            return self._position(Variable(node.text, "factor", node))
+        if node.kind not in ("name", "call"):
+            raise node.error("After '|', name factors joined by '+', or pairs such as a:b.")
+        variable = self._variable(node)
+        if variable.kind not in ("factor", "number"):
+            raise node.error("Only factors can be absorbed.")
+        return self._position(replace(variable, kind="factor"))
+
+    def _position(self, variable: Variable) -> int:
+        position = self.variables.setdefault(variable, len(self.variables))
+        self.mentioned[position] = None
+        return position
+
+    def expand(self, node: Node, *, adding: bool) -> list[int]:
+        match node.kind:
+            case "number" if float(node.value) in (0, 1):
+                self.intercept = (float(node.value) == 1) == adding
+                return []
+            case "name" if node.value == "." and "." not in self.schema:
+                names = [replace(node, value=name) for name in self.others]
+                return self._unique(node, (1 << self._position(self._variable(n)) for n in names))
+            case "call" if node.value == "offset":
+                offset = arguments(node, "x")["x"]
+                Compiler(self.schema).number(offset)
+                if not adding:
+                    raise node.error("An offset is added. To subtract one, write offset(-x).")
+                self.offsets[offset.text] = offset
+                return []
+            case "name" | "call":
+                return [1 << self._position(self._variable(node))]
+            case "group":
+                return self.expand(node.args[0], adding=adding)
+            case "prefix" if node.value != "!":
+                terms = self.expand(node.args[0], adding=adding == (node.value == "+"))
+                return terms if node.value == "+" else []
+            case "chain":
+                return self._chain(node, adding)
+        raise node.error("This is not a model term. Arithmetic goes inside I(...).")
+
+    def _chain(self, node: Node, adding: bool) -> list[int]:
+        if node.operators[0] not in ("+", "-") and (offsets := _offsets_in(node)):
+            raise offsets[0].error("An offset cannot be part of an interaction.")
+        left = self.expand(node.args[0], adding=adding)
+        for op, arg in zip(node.operators, node.args[1:], strict=True):
+            if op == "^":
+                left = self._power(node, left, arg)
+                continue
+            if op not in ("+", "-", ":", "*", "/", "%in%"):
+                raise node.error(f"'{op}' does not join model terms. Put it inside I(...).")
+            right = self.expand(arg, adding=adding != (op == "-"))
+            if op == "-":
+                removed = set(right)
+                left = [term for term in left if term not in removed]
+            elif op == ":":
+                left = self._cross(node, left, right)
+            elif op == "%in%":
+                left = self._cross(node, left, [reduce(or_, right, 0)])
+            elif op == "/":
+                left = self._unique(node, left + self._cross(node, [reduce(or_, left, 0)], right))
+            else:
+                crossed = self._cross(node, left, right) if op == "*" else []
+                left = self._unique(node, left + right + crossed)
+        return left
+
+    def _power(self, node: Node, base: list[int], exponent: Node) -> list[int]:
+        terms = base
+        for _ in range(min(_whole(exponent, MAX_TERMS), len(base)) - 1):
+            terms = self._cross(node, base, terms)
+        return terms
+
+    def _cross(self, node: Node, left: list[int], right: list[int]) -> list[int]:
+        self.pairings += len(left) * len(right)
+        return self._unique(node, (a | b for a in left for b in right))
+
+    def _unique(self, node: Node, terms: Iterable[int]) -> list[int]:
+        if self.pairings > _MAX_PAIRINGS or len(unique := dict.fromkeys(terms)) > MAX_TERMS:
+            raise node.error(f"This expands past the limit of {MAX_TERMS:,} terms.")
+        return list(unique)
+
+    def _variable(self, node: Node) -> Variable:
+        compiler = Compiler(self.schema)
+        call = node.value if node.kind == "call" else None
+        if not any(node.names()):
+            compiler.typed(node)
+            raise node.error("A term must name a column.")
+        if call in ("C", "factor", "score"):
+            source = arguments(node, "x")["x"]
+            compiler.factor(source)
+            if call == "score":
+                return Variable(node.text, "score", source)
+            return Variable(_display(source), "factor", source)
+        if call in ("scale", "poly", "ns"):
+            variable = _basis(node)
+            compiler.number(variable.source)
+            return variable
+        dtype = compiler.typed(node)[1]
+        if is_text(dtype) or dtype == pl.Boolean or (not call and node.value in self.factors):
+            return Variable(_display(node), "factor", node)
+        if not dtype.is_temporal():
+            compiler.number(node)
+        return Variable(_display(node), "number", node)
+
+
+def _display(node: Node) -> str:
+    """A column goes by its own name, unless that could be mistaken for another term."""
+    if node.kind != "name":
+        return node.text
+    confusing = node.value in ("term", "(Intercept)") or ":" in node.value or "[" in node.value
+    return f"`{node.value}`" if confusing else node.value
+
+
+def _whole(node: Node, most: int) -> int:
+    number = constant(node)
+    if not (number.is_integer() and 1 <= number <= most):
+        raise node.error(f"Expected a whole number from 1 to {most:,}.")
+    return int(number)
+
+
+def _basis(node: Node) -> Variable:
+    if node.value == "scale":
+        return Variable(node.text, "scale", arguments(node, "x")["x"])
+    if node.value == "poly":
+        found = arguments(node, "x", "degree")
+        return Variable(node.text, "poly", found["x"], _whole(found["degree"], MAX_DEGREE))
+    found = arguments(node, "x", "df", "knots", optional=2)
+    if ("df" in found) == ("knots" in found):
+        raise node.error("Write ns(x, df) or ns(x, knots=[...]).")
+    if "df" in found:
+        return Variable(node.text, "ns", found["x"], _whole(found["df"], MAX_DEGREE))
+    knots = increasing(found["knots"])
+    return Variable(node.text, "ns", found["x"], len(knots) + 1, knots)
