@@ -1,0 +1,1 @@
+"""Maximum likelihood on blocks of arrays. Knows nothing about frames."""

@@ -1,0 +1,124 @@
+"""Dense linear algebra on Gram matrices."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy
+
+from polars_poisson.core.blocks import Array
+
+_EIGEN_FLOOR = 1e-14
+
+
+def cholesky(matrix: Array) -> Array | None:
+    factor, failed = scipy.linalg.lapack.dpotrf(matrix, lower=True)
+    return None if failed else factor
+
+
+def independent(gram: Array, floor: Array) -> Array:
+    """Which columns, in order, add more than `floor` in squared length to the earlier kept ones."""
+    keep: Array = gram.diagonal() > floor
+    if not keep.all():
+        keep[keep] = independent(gram[np.ix_(keep, keep)], floor[keep])
+        return keep
+    if len(gram) < 2:
+        return keep
+    factor = cholesky(gram)
+    if factor is not None and (factor.diagonal() ** 2 > floor).all():
+        return keep
+    half = len(gram) // 2
+    first = independent(gram[:half, :half], floor[:half])
+    at = np.flatnonzero(first)
+    lower = np.linalg.cholesky(gram[np.ix_(at, at)])
+    shared = scipy.linalg.solve_triangular(lower, gram[at, half:], lower=True, check_finite=False)
+    return np.r_[first, independent(gram[half:, half:] - shared.T @ shared, floor[half:])]
+
+
+def remainders(gram: Array, keep: Array) -> Array:
+    """For each column not kept, the combination that removes the earlier kept ones from it."""
+    kept, rest = np.flatnonzero(keep), np.flatnonzero(~keep)
+    combinations = np.zeros((len(rest), len(gram)))
+    combinations[np.arange(len(rest)), rest] = 1
+    if len(kept) and len(rest):
+        lower = np.linalg.cholesky(gram[np.ix_(kept, kept)])
+        half = scipy.linalg.solve_triangular(lower, gram[np.ix_(kept, rest)], lower=True)
+        half *= kept[:, None] < rest
+        combinations[:, kept] = -scipy.linalg.solve_triangular(lower.T, half).T
+    return combinations
+
+
+def without_noise(vectors: Array, lengths: Array) -> Array:
+    """Zero the entries of null vectors that are rounding error, given the columns' lengths."""
+    sizes = np.abs(vectors) * lengths
+    noise = sizes < 1e-9 * sizes.max(axis=-1, keepdims=True, initial=0)
+    return np.where(noise & (lengths > 0), 0.0, vectors)
+
+
+class Solved(NamedTuple):
+    """`pivot` is the least share of a column that is its own; negative if not a maximum."""
+
+    values: Array
+    pivot: Any
+
+
+def solve_symmetric(matrix: Array, right: Array) -> Solved:
+    """Solve for the columns of `right`. Negative curvature is flipped, so steps still go uphill."""
+    if not matrix.size:
+        return Solved(right, 1.0)
+    diagonal = np.abs(matrix.diagonal(axis1=-2, axis2=-1))
+    scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1.0))[..., None]
+    unit = matrix * scale * scale.swapaxes(-1, -2)
+    if matrix.ndim == 3:
+        values, pivot = _solve_stack(unit, right * scale)
+    elif (factor := cholesky(unit)) is not None:
+        values = scipy.linalg.lapack.dpotrs(factor, right * scale, lower=True)[0]
+        pivot = factor.diagonal().min() ** 2
+    else:
+        roots, vectors = np.linalg.eigh(np.nan_to_num(unit))
+        values = (vectors / np.maximum(np.abs(roots), _EIGEN_FLOOR)) @ (vectors.T @ (right * scale))
+        pivot = roots[0]
+    return Solved(values * scale, pivot)
+
+
+def _solve_stack(unit: Array, right: Array) -> tuple[Array, Array]:
+    """Gauss-Jordan on all problems at once. LAPACK would fail them all if one were singular."""
+    size = unit.shape[-1]
+    work = np.ascontiguousarray(np.concatenate([unit, right], axis=-1).transpose(1, 2, 0))
+    pivots = np.empty((size, len(unit)))
+    for k in range(size):
+        # A column that a problem does not have is all zero, and gets a zero step.
+        pivots[k] = np.where(unit[:, k, k] == 0, 1.0, work[k, k])
+        row = work[k, k:] / np.maximum(pivots[k], _EIGEN_FLOOR)
+        work[:, k:] -= work[:, k, None] * row
+        work[k, k:] = row
+    return work[:, size:].transpose(2, 0, 1), pivots.min(axis=0)
+
+
+def inverse(matrix: Array) -> Array:
+    identity = np.broadcast_to(np.eye(matrix.shape[-1]), matrix.shape)
+    result = solve_symmetric(matrix, identity).values
+    symmetric: Array = (result + result.swapaxes(-1, -2)) / 2
+    return symmetric
+
+
+def balanced(rows: Array) -> tuple[Array, Array]:
+    """Rows and columns scaled to a largest entry of one, and the columns' scale."""
+    unit = rows / np.abs(rows).max(axis=1, keepdims=True)
+    scale = np.abs(unit).max(axis=0)
+    scale[scale == 0] = 1
+    return unit / scale, scale
+
+
+def null_space(rows: Array) -> Array:
+    """A sparse basis, from a pivoted QR."""
+    if not rows.any():
+        return np.eye(rows.shape[1])
+    scaled, scale = balanced(rows[rows.any(axis=1)])
+    upper, order = scipy.linalg.qr(scaled, mode="r", pivoting=True)
+    rank = np.count_nonzero(np.abs(upper.diagonal()) > 1e-9 * abs(upper[0, 0]))
+    basis = np.eye(len(order))[order[rank:]]
+    basis[:, order[:rank]] = -scipy.linalg.solve_triangular(
+        upper[:rank, :rank], upper[:rank, rank:]
+    ).T
+    sparse: Array = np.where(np.abs(basis) > 1e-11, basis, 0.0) / scale
+    return sparse

@@ -1,0 +1,250 @@
+"""The products of a design with one block: X b, X'v, X'WX and x'Vx.
+
+A design without sheets also takes blocks with a leading axis of independent problems.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations_with_replacement, product
+from typing import Any
+
+import numpy as np
+
+from polars_poisson.core.blocks import Array, Block, Scatter, floats, joint_codes, scaled
+from polars_poisson.solver.design import Design, Sheet
+
+# x'd counts as zero when it is this small beside the terms that cancel in it.
+SIGN_TOLERANCE = 1e-7
+
+
+class Products:
+    def __init__(self, design: Design, block: Block) -> None:
+        self.design, self.layout, self.block = design, design.layout, block
+        self.keys = [self._key(sheet).astype(np.intp) for sheet in self.layout.sheets]
+        self.scales = [self._value(sheet.values) for sheet in self.layout.sheets]
+        self.levels = [block.codes[f].astype(np.intp, copy=False) for f in self.layout.absorbed]
+        self.dense = np.empty((*block.y.shape[:-1], len(design.dense_slots), block.y.shape[-1]))
+        for row, term in enumerate(self.layout.plain):
+            value = self._value(term.values)
+            self.dense[..., row, :] = 1.0 if value is None else value
+        row = len(self.layout.plain)
+        for sheet in self.layout.expanded:
+            key, value = self._key(sheet).astype(np.intp), self._value(sheet.values)
+            for indicator in _array(sheet.cells_to_columns).T:
+                self.dense[..., row, :] = scaled(indicator.take(key), value)
+                row += 1
+        for offset, combination in enumerate(design.derived):
+            self.dense[..., row + offset, :] = self.predict(combination)
+
+    def _key(self, sheet: Sheet) -> Array:
+        return joint_codes([self.block.codes[factor] for factor in sheet.factors], sheet.shape)
+
+    def _value(self, values: tuple[int, ...]) -> Array | None:
+        result = None
+        for position in values:
+            result = scaled(self.block.values[position], result)
+        return result
+
+    @cached_property
+    def scatters(self) -> list[Scatter]:
+        return [Scatter(k, s.size) for k, s in zip(self.keys, self.layout.sheets, strict=True)]
+
+    @cached_property
+    def by_row(self) -> Array:
+        return np.ascontiguousarray(self.dense.T)
+
+    def predict(
+        self, coefficients: Array, *, absolute: bool = False, ordered: bool = False
+    ) -> Array:
+        """The model's own columns times `coefficients`.
+
+        `absolute` adds the sizes of the terms. `ordered` keeps out BLAS, whose rounding depends
+        on where in a block a row falls.
+        """
+        size: Any = np.abs if absolute else np.asarray
+        columns = self.layout.dense_columns
+        dense = size(self.dense[..., : len(columns), :])
+        weights = size(coefficients[..., columns])
+        eta: Array
+        if ordered or len(columns) < 2:
+            eta = np.zeros(self.block.y.shape)
+            for row in range(len(columns)):
+                eta += weights[..., row, None] * dense[..., row, :]
+        else:
+            eta = (weights[..., None, :] @ dense)[..., 0, :]
+        for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
+            matrix = abs(sheet.cells_to_columns) if absolute else sheet.cells_to_columns
+            eta += size(scaled((matrix @ size(coefficients[sheet.columns])).take(key), scale))
+        for effects, level in zip(self.layout.effects, self.levels, strict=True):
+            eta += size(coefficients[effects]).take(level)
+        return eta
+
+    def predict_from(self, start: Array, move: Array) -> Array:
+        """The linear predictor at model coefficients `start` plus a `move` in solver coordinates."""
+        if not self.design.derived:
+            return self.predict(start + move)
+        at = list(self.design.derived_at)
+        plain = move.copy()
+        plain[at] = 0
+        # Summed apart, so that the rounding of a large start is the same on every pass.
+        eta: Array = self.predict(plain) + move[at] @ self.dense[-len(at) :]
+        return eta + self.predict(start) if start.any() else eta
+
+    def signs(self, direction: Array) -> Array:
+        """The sign of each row along a direction, with rounding error counted as zero."""
+        along = self.predict(direction)
+        # Absorbed directions come from an iterative solve, and are of unit size.
+        noise = self.predict(direction, absolute=True) + bool(self.layout.absorbed)
+        signs: Array = np.sign(along) * (np.abs(along) > SIGN_TOLERANCE * noise)
+        return signs
+
+    def limit_signs(self, directions: tuple[Array, ...]) -> Array:
+        """Where each row's predictor goes: the first direction that moves it decides."""
+        signs = np.zeros(self.block.y.shape)
+        for direction in directions:
+            signs = np.where(signs == 0, self.signs(direction), signs)
+        return signs
+
+    def transposed(self, vector: Array) -> Array:
+        """X'v in solver coordinates."""
+        sums = np.zeros((*vector.shape[:-1], self.design.slot_count))
+        sums[..., self.design.dense_slots] = (self.dense @ vector[..., None])[..., 0]
+        for sheet, scatter, scale in zip(
+            self.layout.sheets, self.scatters, self.scales, strict=True
+        ):
+            sums[sheet.columns] = sheet.cells_to_columns.T @ scatter(scaled(vector, scale))
+        return sums[..., self.design.solver_slots] if self.design.derived else sums
+
+    def extents(self) -> Array:
+        """A bound on the size of each solver column."""
+        sizes = np.ones((*self.dense.shape[:-2], self.design.slot_count))
+        sizes[..., self.design.dense_slots] = np.maximum(self.dense.max(-1), -self.dense.min(-1))
+        for sheet, scale in zip(self.layout.sheets, self.scales, strict=True):
+            if scale is not None:
+                sizes[sheet.columns] = np.abs(floats(scale)).max()
+        return sizes[..., self.design.solver_slots]
+
+    def cross(self, other: "Products", weights: Array) -> tuple[Array, ...]:
+        """The tables from which `assemble` makes X'WZ. They add up over blocks."""
+        tables = [self._dense_cross(other, weights), *self._sheets_by_dense(other, weights)]
+        if other is not self:
+            tables += other._sheets_by_dense(self, weights)
+        for i, j in _sheet_pairs(self.design, other.design, other is self):
+            left, right = self.layout.sheets[i], other.layout.sheets[j]
+            both = scaled(scaled(weights, self.scales[i]), other.scales[j])
+            if left.factors == right.factors:
+                tables.append(self.scatters[i](both))
+            else:
+                pairs = self.keys[i] * right.size + other.keys[j]
+                tables.append(Scatter(pairs, left.size * right.size)(both).reshape(left.size, -1))
+        return tuple(tables)
+
+    def _dense_cross(self, other: "Products", weights: Array) -> Array:
+        table: Array
+        if other is self and self.dense.ndim == 2 and len(self.dense) > 12 and weights.min() >= 0:
+            rooted = self.dense * np.sqrt(weights)
+            table = rooted @ rooted.T  # Symmetric, so BLAS does half the work.
+        else:
+            table = self.dense @ (other.dense * weights[..., None, :]).swapaxes(-1, -2)
+        return table
+
+    def _sheets_by_dense(self, other: "Products", weights: Array) -> list[Array]:
+        pairs = zip(self.scatters, self.scales, strict=True)
+        return [other.dense_by(scatter, scaled(weights, scale)) for scatter, scale in pairs]
+
+    def dense_by(self, scatter: Scatter, weights: Array) -> Array:
+        """Weighted sums of the stacked columns, a row for each of `scatter`'s codes."""
+        if len(self.dense) == 1:
+            return scatter(weights * self.dense[0])[:, None]
+        return scatter(weights, self.by_row)
+
+    def by_key(self, scatter: Scatter, weights: Array) -> Array:
+        """X'v for each of `scatter`'s codes, as columns. See `Design.cells_to_solver`."""
+        tables = [self.dense_by(scatter, weights).T]
+        for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
+            sums = Scatter(key * scatter.size + scatter.codes, sheet.size * scatter.size)
+            tables.append(sums(scaled(weights, scale)).reshape(sheet.size, -1))
+        return np.concatenate(tables) if len(tables) > 1 else tables[0]
+
+    def quadratic(self, form: "Form") -> Array:
+        """x'Vx for every row."""
+        result: Array = np.einsum("...kn,...kn->...n", form.dense @ self.dense, self.dense)
+        for table, key, scale in zip(form.by_dense, self.keys, self.scales, strict=True):
+            for column, values in zip(table, self.dense, strict=True):
+                result += scaled(column.take(key) * values, scale)
+        for (i, j), table in form.pairs.items():
+            at = self.keys[i] if table.ndim == 1 else self.keys[i] * table.shape[1] + self.keys[j]
+            result += scaled(scaled(table.take(at), self.scales[i]), self.scales[j])
+        return result
+
+    def rows(self) -> Array:
+        """The model's columns in full. For a handful of rows only."""
+        matrix = np.zeros((len(self.block), self.layout.width))
+        matrix[:, self.layout.dense_columns] = self.dense[: len(self.layout.dense_columns)].T
+        for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
+            matrix[:, sheet.columns] = scaled(_array(sheet.cells_to_columns[key]).T, scale).T
+        return matrix
+
+
+def _array(matrix: Any) -> Array:
+    dense: Array = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+    return dense
+
+
+def _sheet_pairs(left: Design, right: Design, symmetric: bool) -> list[tuple[int, int]]:
+    rows, columns = range(len(left.layout.sheets)), range(len(right.layout.sheets))
+    return list(combinations_with_replacement(rows, 2) if symmetric else product(rows, columns))
+
+
+def assemble(tables: tuple[Array, ...], left: Design, right: Design | None = None) -> Array:
+    """X'WZ in solver coordinates, from summed `Products.cross` tables. Z defaults to X."""
+    symmetric, right = right is None, right or left
+    remaining = iter(tables)
+    matrix = np.zeros((*tables[0].shape[:-2], left.slot_count, right.slot_count))
+    matrix[..., left.dense_slots[:, None], right.dense_slots] = next(remaining)
+
+    def place(rows: Array, columns: Array, block: Array) -> None:
+        matrix[rows[:, None], columns] = block
+        if symmetric:
+            matrix[columns[:, None], rows] = block.T
+
+    for sheet in left.layout.sheets:
+        place(sheet.columns, right.dense_slots, sheet.cells_to_columns.T @ next(remaining))
+    for sheet in [] if symmetric else right.layout.sheets:
+        place(left.dense_slots, sheet.columns, (sheet.cells_to_columns.T @ next(remaining)).T)
+    for i, j in _sheet_pairs(left, right, symmetric):
+        a, b, table = left.layout.sheets[i], right.layout.sheets[j], next(remaining)
+        if table.ndim == 1:
+            block = a.cells_to_columns.T @ (b.cells_to_columns * table[:, None])
+        else:
+            block = a.cells_to_columns.T @ (table @ b.cells_to_columns)
+        place(a.columns, b.columns, _array(block))
+    if left.derived or right.derived:
+        return matrix[..., left.solver_slots[:, None], right.solver_slots]
+    return matrix
+
+
+@dataclass(frozen=True)
+class Form:
+    """A symmetric matrix as look-up tables for `Products.quadratic`."""
+
+    dense: Array
+    by_dense: list[Array]
+    pairs: dict[tuple[int, int], Array]
+
+    @classmethod
+    def of(cls, design: Design, free: Array, matrix: Array) -> "Form":
+        slots, stacked, sheets = design.solver_slots[free], design.dense_slots, design.layout.sheets
+        full = np.zeros((*matrix.shape[:-2], design.slot_count, design.slot_count))
+        full[..., slots[:, None], slots] = matrix
+        by_dense = [2 * (s.cells_to_columns @ full[s.columns[:, None], stacked]).T for s in sheets]
+        pairs = {}
+        for i, j in _sheet_pairs(design, design, True):
+            a, b = sheets[i], sheets[j]
+            half = a.cells_to_columns @ full[a.columns[:, None], b.columns]
+            if a.factors == b.factors:
+                table = (b.cells_to_columns * half).sum(axis=1)
+            else:
+                table = np.ascontiguousarray((b.cells_to_columns @ half.T).T)
+            pairs[i, j] = table * (1 if i == j else 2)
+        return cls(full[..., stacked[:, None], stacked], by_dense, pairs)

@@ -1,0 +1,77 @@
+"""Many small Poisson problems at once: the same loop, along a leading axis."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polars_poisson.core.blocks import Array, Block, Resident, floats, or_ones, total
+from polars_poisson.solver.design import Design
+from polars_poisson.solver.families import POISSON
+from polars_poisson.solver.likelihood import Likelihood, block_sums
+from polars_poisson.solver.newton import Precision, maximise
+from polars_poisson.solver.products import Products
+from polars_poisson.solver.solution import Predictor
+from polars_poisson.solver.solve import regression_start, working_sums
+
+# A separated problem's steps stay near one. Few iterations keep its vanishing weights far above
+# rounding error, so that it cannot seem to converge.
+_ITERATIONS = 12
+_SOUND_PIVOT = 1e-7
+
+
+class Stack(NamedTuple):
+    """Results per problem. Those that are not `sound` must be fitted singly."""
+
+    coefficients: Array
+    information: Array
+    present: Array
+    deviance: Array
+    pearson: Array
+    iterations: Array
+    sound: Array
+
+
+class _StackedLikelihood(Likelihood):
+    def __init__(self, predictor: Predictor, products: Products) -> None:
+        super().__init__(Resident([]), POISSON, [predictor])
+        self.products = products
+
+    def sums(self, moves: Sequence[Array]) -> tuple[Any, ...]:
+        measure, x = self.extents is None, self.products
+        return block_sums(self.family, self.predictors, moves, measure, x.block, [x])
+
+
+def solve_stack(design: Design, block: Block, own_columns: Array) -> tuple[Stack, Products]:
+    """Fit every row of a padded block. `own_columns` marks the columns that each problem has."""
+    products, width = Products(design, block), design.layout.width
+    if not own_columns.all():
+        products.dense *= own_columns[:, design.dense_slots, None]
+    predictor = Predictor(design, np.arange(width), np.zeros((len(block), width)), width)
+    events = total(floats(block.y), block.mass)
+    means = events / total(or_ones(block.mass, block.y))
+    first = design.layout.terms[0]
+    if first.factors or first.values or means.mean() > 20:
+        floor = np.minimum(0.1, means / 2)[:, None] + 1e-300
+        predictor = regression_start(predictor, working_sums(predictor, floor, block, products))
+    else:
+        start = np.zeros((len(block), width))
+        start[:, 0] = np.log(events / total(or_ones(block.exposure, block.y), block.mass))
+        predictor = replace(predictor, coefficients=np.where(events[:, None] > 0, start, np.nan))
+    likelihood = _StackedLikelihood(predictor, products)
+    ascent = maximise(likelihood, likelihood.origin, Precision(1e-9), _ITERATIONS)
+    point = ascent.point
+    stack = Stack(
+        coefficients=predictor.coefficients + ascent.position,
+        information=point.information,
+        present=point.information.diagonal(axis1=1, axis2=2) > 0,
+        deviance=np.maximum(point.loss - point.decrement, 0),
+        pearson=point.pearson,
+        iterations=ascent.iterations,
+        sound=ascent.converged
+        & (point.pivot > _SOUND_PIVOT)
+        & (events > 0)
+        & (point.change < 1e-6),
+    )
+    return stack, products
