@@ -1,0 +1,1 @@
+"""The Polars side: sources, the contract, cells and blocks."""

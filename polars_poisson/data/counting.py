@@ -1,0 +1,201 @@
+"""The one lazy aggregation behind tables, rates and descriptions.
+
+Rules are counted inside the same `group_by`, because a cell's total can hide a bad row.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from polars_poisson.core.columns import column, require_columns
+from polars_poisson.core.errors import DataError, listing
+from polars_poisson.core.levels import sorted_levels
+from polars_poisson.data import rules
+from polars_poisson.data.files.reading import reading
+from polars_poisson.data.groups import find_groups, group_ids
+from polars_poisson.data.sources import Frame, Partitions, collect, schema_of
+from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
+from polars_poisson.formula.expressions import require_numbers
+
+MAX_CELLS = 20_000_000
+_BAD = "<bad>"
+
+
+@dataclass(frozen=True)
+class Amount:
+    """A column of numbers, widened so that its sums cannot wrap or lose digits."""
+
+    name: str
+    values: pl.Expr
+    dtype: pl.DataType
+
+    @classmethod
+    def of(cls, measure: Measure, schema: pl.Schema) -> "Amount":
+        require_columns(measure_columns(measure), schema)
+        name, values = measure_name(measure), measure_expr(measure)
+        dtype = (
+            schema[name]
+            if isinstance(measure, str)
+            else schema_of(pl.LazyFrame(schema=schema).select(values)).dtypes()[0]
+        )
+        require_numbers(name, dtype)
+        wide = pl.Int64() if dtype.is_integer() or dtype == pl.Boolean else pl.Float64()
+        return cls(name, values if dtype == wide else values.cast(wide), wide)
+
+    def must_be(
+        self, limits: Sequence[rules.Rule], counts: pl.Expr | None = None
+    ) -> list[rules.Requirement]:
+        return rules.requirements(self.name, self.values, self.dtype, limits, counts)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Totals of `sums` by `keys`, over the rows where `only` holds. `None` counts rows."""
+
+    keys: tuple[str, ...]
+    sums: Mapping[str, pl.Expr | None]
+    required: Sequence[rules.Requirement] = ()
+    only: pl.Expr | None = None
+    derived: Mapping[str, pl.Expr] = field(default_factory=dict)
+
+    @property
+    def _keys(self) -> list[str]:
+        return [*self.keys, *self.derived]
+
+    def _rows(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        return rows if self.only is None else rows.filter(self.only)
+
+    def _grouped(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        values = {
+            f"<{k}>": value for k, value in enumerate(self.sums.values()) if value is not None
+        }
+        if self.required:
+            values[_BAD] = pl.any_horizontal(requirement.broken for requirement in self.required)
+        rows = self._rows(rows).with_columns(**values, **self.derived)
+        totals = [
+            (pl.len().cast(pl.Int64) if value is None else pl.col(f"<{k}>").sum()).alias(name)
+            for k, (name, value) in enumerate(self.sums.items())
+        ]
+        totals += [pl.col(_BAD).any()] if self.required else []
+        return (
+            rows.group_by(map(column, self._keys)).agg(totals)
+            if self._keys
+            else rows.select(totals)
+        )
+
+    def _checked(self, rows: pl.LazyFrame, cells: pl.DataFrame) -> pl.DataFrame:
+        if not self.required:
+            return cells
+        if cells[_BAD].any():
+            report_failures(self._rows(rows), self.required)
+        return cells.drop(_BAD)
+
+    def _of_partition(self, rows: pl.LazyFrame) -> pl.DataFrame:
+        return self._checked(rows, collect(self._grouped(rows)))
+
+    def _merged(self, source: Partitions) -> pl.DataFrame:
+        merged, totals = None, [column(name).sum() for name in self.sums]
+        for cells in source.map(self._of_partition):
+            both = cells if merged is None else pl.concat([merged, cells])
+            merged = (
+                both.group_by(map(column, self._keys)).agg(totals)
+                if self._keys
+                else both.select(totals)
+            )
+        assert merged is not None
+        return merged
+
+    def query(
+        self,
+        source: Frame | Partitions,
+        finish: Callable[[pl.DataFrame], pl.DataFrame] = lambda cells: cells,
+    ) -> Frame:
+        """The cells in level order, passed through `finish`. Only a DataFrame is read at once."""
+        rows = (source.frame if isinstance(source, Partitions) else source).lazy()
+
+        def finished(cells: pl.DataFrame) -> pl.DataFrame:
+            return finish(in_level_order(cells, self._keys))
+
+        if isinstance(source, pl.DataFrame):
+            return finished(self._of_partition(rows))
+        grouped = self._grouped(rows)
+        empty = pl.DataFrame(schema=schema_of(grouped)).drop(_BAD, strict=False)
+        if isinstance(source, Partitions):
+            return empty.lazy().map_batches(
+                lambda _: finished(self._merged(source)), schema=finish(empty).schema
+            )
+        return grouped.map_batches(
+            lambda cells: finished(self._checked(rows, cells)), schema=finish(empty).schema
+        )
+
+
+def report_failures(rows: pl.LazyFrame, required: Sequence[rules.Requirement]) -> None:
+    """Read the bad rows again, to say how many there are and what they hold."""
+    marks = {
+        f"{part}{k}": getattr(r, part)
+        for k, r in enumerate(required)
+        for part in ("values", "broken")
+    }
+    bad = rows.with_columns(**marks).select(*marks).filter(pl.any_horizontal(pl.col("^broken.*$")))
+    marked = [
+        replace(r, values=pl.col(f"values{k}"), broken=pl.col(f"broken{k}"))
+        for k, r in enumerate(required)
+    ]
+    with reading():
+        sum(
+            map(partial(rules.failures, required=marked), bad.collect_batches()), rules.Failures()
+        ).raise_if_any()
+    raise DataError("The source changed while it was read.")
+
+
+def in_level_order(frame: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """Sorted with the first key slowest and nulls last. Ties keep their order."""
+    if not keys or frame.height < 2:
+        return frame
+    return frame[np.argsort(group_ids(frame, keys)[0], kind="stable")]
+
+
+def levels_of(series: pl.Series) -> pl.Series:
+    """An Enum's levels, used or not, or else the values that occur. Null is a level, last."""
+    if isinstance(series.dtype, pl.Enum):
+        return (
+            series.dtype.categories.cast(series.dtype)
+            .extend_constant(None, int(series.has_nulls()))
+            .alias(series.name)
+        )
+    return sorted_levels(series)
+
+
+def check_cell_count(sizes: Mapping[str, int]) -> None:
+    if (count := math.prod(sizes.values())) > MAX_CELLS:
+        raise DataError(
+            f"The complete table of {listing(sizes)} has {count:,} cells, past the limit of {MAX_CELLS:,}. "
+            "Use fewer keys, or to_cells(complete=False)."
+        )
+
+
+def completed(cells: pl.DataFrame, levels: Sequence[pl.Series]) -> pl.DataFrame:
+    """Every combination of the levels, first key slowest, with zero totals where there were no rows."""
+    sizes = {own.name: len(own) for own in levels}
+    check_cell_count(sizes)
+    count = math.prod(sizes.values())
+    if count == cells.height or not levels:
+        return cells
+    places = (
+        np.unravel_index(np.arange(count), tuple(sizes.values())) if count else [[]] * len(levels)
+    )
+    at = np.ravel_multi_index(
+        [find_groups(cells, own.to_frame()) for own in levels], tuple(sizes.values())
+    )
+    totals = (
+        pl.zeros(count, own.dtype, eager=True).alias(own.name).scatter(at, own)
+        for own in cells
+        if own.name not in sizes
+    )
+    return pl.DataFrame(
+        [*(own.gather(place) for own, place in zip(levels, places, strict=True)), *totals]
+    )

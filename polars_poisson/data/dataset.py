@@ -1,0 +1,215 @@
+"""The data of one fit, as sources of blocks: cells, rows in memory, or rows read on every pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import polars as pl
+
+from polars_poisson.core.blocks import (
+    BLOCK_ROWS,
+    Array,
+    Block,
+    Resident,
+    Source,
+    even_slices,
+    join_blocks,
+    thinned,
+)
+from polars_poisson.core.columns import require_columns
+from polars_poisson.core.errors import DataError, listing
+from polars_poisson.core.levels import labels
+from polars_poisson.core.parallel import fold
+from polars_poisson.data.batches import Batch, Reader
+from polars_poisson.data.encoder import changed_source, encode
+from polars_poisson.data.factors import join_factors
+from polars_poisson.data.learning import check_size, learn
+from polars_poisson.data.rules import Failures
+from polars_poisson.data.sources import InMemory, Input, Partitions
+from polars_poisson.data.spec import Spec
+from polars_poisson.data.survey import Survey, survey
+from polars_poisson.data.totals import LevelTotals, imprint, level_totals, same_imprint
+from polars_poisson.formula.encoding import Encoding, Learnt
+from polars_poisson.formula.terms import Variable, factor_of
+
+T = TypeVar("T")
+
+
+def _checked_batch(
+    reader: Reader, shape: tuple[int, int] | None, kernel: Callable[[Batch], T], frame: pl.DataFrame
+) -> tuple[T | None, int, Array | None, Failures]:
+    batch, _, _, failures = reader(frame)
+    if batch is None:
+        return None, 0, None, failures
+    return kernel(batch), len(batch.block), imprint(batch, *shape) if shape else None, failures
+
+
+def _listed(batch: Batch) -> list[Batch]:
+    return [batch]
+
+
+def _over_blocks(encoding: Encoding, kernel: Callable[[Block], T], rows: int, batch: Batch) -> T:
+    return fold(kernel, encode(encoding, batch).split(rows))
+
+
+def _sampled(encoding: Encoding, stride: int, batch: Batch) -> list[Block]:
+    return [encode(encoding, batch.take(thinned(len(batch.block), stride)))]
+
+
+def _last_levels(keys: Sequence[str], batch: Batch) -> tuple[LevelTotals, ...]:
+    factors = {key: batch.factor(key) for key in keys}
+    block = replace(batch.block, codes=tuple(factor.codes for factor in factors.values()))
+    return level_totals(Batch(block, {key: f.values for key, f in factors.items()}, ()))
+
+
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """Reads the rows again, and refuses them if they are not the rows of the first pass."""
+
+    input: Input
+    spec: Spec
+    survey: Survey
+    extra: tuple[Variable, ...] = ()
+
+    def fold(self, kernel: Callable[[Batch], T]) -> T:
+        own, schema = self.spec.formula.variables, self.input.schema
+        reader, first = (
+            Reader(self.spec.with_variables(own + self.extra), schema),
+            self.survey.imprint,
+        )
+        plain = Reader(self.spec, schema)
+        shape = None if first is None else (len(plain.factors), len(plain.numbers))
+        checked = partial(_checked_batch, reader, shape, kernel)
+        result, kept, mark, failures = self.input.fold(reader.selection, checked, self.survey.read)
+        added = [name for variable in self.extra for name in variable.columns]
+        if added and all(name in added for name, _ in failures.found):
+            failures.raise_if_any()
+            if kept < self.survey.kept:
+                raise DataError(
+                    f"{self.survey.kept - kept:,} of the fit's rows have no value for {listing(dict.fromkeys(added))}, "
+                    "or the source has changed. Drop those rows and fit again."
+                )
+        if (
+            result is None
+            or kept != self.survey.kept
+            or not (first is None or same_imprint(first, mark))
+        ):
+            raise changed_source()
+        return result
+
+    def verify(self, *names: str) -> None:
+        """Check that the rows are unchanged, and that each has a value in the named columns."""
+        if names or self.survey.imprint is not None:
+            replace(self, extra=tuple(map(factor_of, names))).fold(bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Streamed:
+    """Blocks that are read from their source on every pass."""
+
+    passes: Passes
+    encoding: Encoding
+
+    def reduce(self, kernel: Callable[[Block], T], rows: int = BLOCK_ROWS) -> T:
+        return self.passes.fold(partial(_over_blocks, self.encoding, kernel, rows))
+
+    def sample(self, rows: int) -> Resident | None:
+        stride = self.passes.survey.kept // (4 * rows)
+        if stride < 4 or isinstance(self.passes.input, Partitions):
+            return None
+        return Resident([join_blocks(self.passes.fold(partial(_sampled, self.encoding, stride)))])
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """`held` is what the solver fits: the cells, or the rows of a frame that is in memory anyway."""
+
+    passes: Passes
+    encoding: Encoding
+    level_totals: list[LevelTotals]
+    budget: float
+    cells: Batch | None
+    held: Resident | None
+
+    @property
+    def survey(self) -> Survey:
+        return self.passes.survey
+
+    @property
+    def spec(self) -> Spec:
+        return self.passes.spec
+
+    @property
+    def has_totals(self) -> bool:
+        """Whether the solver sees the totals of cells in place of rows."""
+        return self.cells is not None and self.spec.sums_suffice
+
+    @property
+    def _fits_in_memory(self) -> bool:
+        source = self.passes.input
+        local = not isinstance(source, Partitions)
+        return isinstance(source, InMemory) or (local and self.survey.row_bytes <= self.budget)
+
+    def source(self, encoding: Encoding | None = None) -> Source:
+        """The smallest form of the data that gives the same likelihood."""
+        if encoding is None and self.held:
+            return self.held
+        if encoding and self.cells and not self._extra(encoding):
+            return Resident([encode(encoding, self.cells)])
+        return self._read(encoding or self.encoding, once=False)
+
+    def rows(self, *, once: bool = True) -> Source:
+        """The observations. `once` says that one pass is enough, so none need be kept."""
+        return self.held if self.held and not self.has_totals else self._read(self.encoding, once)
+
+    def _extra(self, encoding: Encoding) -> tuple[Variable, ...]:
+        own = {(variable.source, variable.reads_levels) for variable in self.encoding.variables}
+        return tuple(v for v in encoding.variables if (v.source, v.reads_levels) not in own)
+
+    def _read(self, encoding: Encoding, once: bool) -> Source:
+        passes = replace(self.passes, extra=self._extra(encoding))
+        if once or not self._fits_in_memory:
+            return Streamed(passes, encoding)
+        return Resident([encode(encoding, batch) for batch in passes.fold(_listed)])
+
+    def keyed(self, names: Sequence[str]) -> tuple[Source, list[int]]:
+        """The observations with these columns as their last codes, and how many codes each has."""
+        require_columns(names, self.passes.input.schema)
+        variables = tuple(map(factor_of, names))
+        passes, keys = replace(self.passes, extra=variables), [v.source.text for v in variables]
+        if not self._fits_in_memory:
+            found = zip(variables, passes.fold(partial(_last_levels, keys)), strict=True)
+            learnt = [Learnt(variable, labels(totals.values)) for variable, totals in found]
+            return Streamed(passes, self.encoding.with_factors(*learnt)), [
+                item.size for item in learnt
+            ]
+        batches = passes.fold(_listed)
+        factors = [join_factors([batch.factor(key) for batch in batches]) for key in keys]
+        block = join_blocks([encode(self.encoding, batch) for batch in batches])
+        block = replace(block, codes=(*block.codes, *(factor.codes for factor in factors)))
+        return Resident([block]), [len(factor.values) for factor in factors]
+
+
+def prepare(source: Input, spec: Spec, budget: float) -> tuple[Dataset, Source]:
+    """Survey and encode the data. The source that is returned may hold rows that the dataset drops."""
+    found = survey(source, spec, budget)
+    pile = found.pile
+    assert pile is not None
+    passes = Passes(source, spec, replace(found, pile=None))
+
+    def over_batches(kernel: Callable[[Batch], Any]) -> Any:
+        parts = [
+            b.take(part) for b in pile.batches for part in even_slices(len(b.block), 8 * BLOCK_ROWS)
+        ]
+        return fold(kernel, parts) if parts else passes.fold(kernel)
+
+    keys = dict.fromkeys(v.source.text for v in spec.formula.variables if v.reads_levels)
+    encoding, totals = learn(spec, dict(zip(keys, pile.level_totals(), strict=True)), over_batches)
+    check_size(encoding, found.totals.nobs, is_table=spec.is_table)
+    blocks = Resident([encode(encoding, batch) for batch in pile.batches]) if pile.batches else None
+    cells = pile.batches[0] if pile.has_cells else None
+    held = blocks if cells or isinstance(source, InMemory) else None
+    return Dataset(passes, encoding, totals, budget, cells, held), blocks or Streamed(
+        passes, encoding
+    )

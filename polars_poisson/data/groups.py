@@ -1,0 +1,133 @@
+"""Data split by key columns, in pieces that fit in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from polars_poisson.core.blocks import Array, joint_codes
+from polars_poisson.core.columns import column
+from polars_poisson.core.levels import label_expr, level_order
+from polars_poisson.data.batches import needed_columns
+from polars_poisson.data.factors import code_type, factorize
+from polars_poisson.data.sources import InMemory, Input, Scan, collect
+from polars_poisson.data.spec import Spec
+
+
+def _ranks(series: pl.Series) -> tuple[Array, int]:
+    """Each row's place in level order, with null last, and the number of places."""
+    codes, values = factorize(series.drop_nulls())
+    places = np.empty(len(values), code_type(len(values) + 1))
+    places[level_order(values).to_numpy()] = np.arange(len(values))
+    if not series.has_nulls():
+        return places.take(codes), len(values)
+    ranks = np.full(len(series), len(values), places.dtype)
+    ranks[series.is_not_null().to_numpy()] = places.take(codes)
+    return ranks, len(values) + 1
+
+
+def group_ids(frame: pl.DataFrame, keys: Sequence[str]) -> tuple[Array, int]:
+    """Each row's group, numbered in level order with the first key slowest, and how many there are."""
+    ids, count = None, 1
+    for key in keys:
+        ranks, size = _ranks(frame.get_column(key))
+        ids, count = (
+            ranks if ids is None else joint_codes([ranks, ids], [size, count]),
+            count * size,
+        )
+        if count > 2 * len(ids) + 1_000:
+            distinct, ids = np.unique(ids, return_inverse=True)
+            count = len(distinct)
+        elif not (used := np.bincount(ids, minlength=count) > 0).all():
+            ids, count = (used.cumsum() - 1).take(ids), int(used.sum())
+    assert ids is not None
+    return ids.astype(code_type(count), copy=False), count
+
+
+class Runs:
+    """The rows of each group, from every row's group."""
+
+    def __init__(self, ids: Array, count: int) -> None:
+        self.ids, self.sizes = ids, np.bincount(ids, minlength=count)
+        self.starts = self.sizes.cumsum() - self.sizes
+        self.order = np.argsort(ids, kind="stable")
+
+    def __getitem__(self, group: int) -> Array:
+        return self.order[self.starts[group] : self.starts[group] + self.sizes[group]]
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """Whole groups in memory. `first` is the number of the first one among all groups."""
+
+    frame: pl.DataFrame
+    by: tuple[str, ...]
+    first: int
+
+    @cached_property
+    def runs(self) -> Runs:
+        return Runs(*group_ids(self.frame, self.by))
+
+    @property
+    def keys(self) -> pl.DataFrame:
+        return self.frame.select(map(column, self.by))[self.runs.order[self.runs.starts]]
+
+    def input(self, group: int) -> Input:
+        return InMemory(self.frame[self.runs[group]])
+
+
+@dataclass(frozen=True, eq=False)
+class LargeGroup:
+    """One group that is itself too large for memory."""
+
+    scan: Scan
+    keys: pl.DataFrame
+    first: int
+
+    def input(self, group: int) -> Input:
+        return self.scan
+
+
+def shards(
+    source: Input, spec: Spec, by: tuple[str, ...], budget: float, also: Sequence[str] = ()
+) -> Iterator[Shard | LargeGroup]:
+    names = list(dict.fromkeys([*by, *needed_columns(spec), *also]))
+    frame = source.frame.select(map(column, names))
+    if isinstance(frame, pl.DataFrame):
+        yield Shard(frame, by, 0)
+        return
+    counts = collect(frame.group_by(map(column, by)).len("<rows>"))
+    counts = counts[np.argsort(group_ids(counts, by)[0])]
+    ends, room = counts["<rows>"].cast(pl.Int64).cum_sum().to_numpy(), budget // (24 * len(names))
+    first = 0
+    while first < len(ends):
+        stop = int(np.searchsorted(ends, room + (ends[first - 1] if first else 0), side="right"))
+        keys = counts[first : max(stop, first + 1)].drop("<rows>")
+        on = list(map(column, by))
+        own = (
+            frame
+            if keys.height == counts.height
+            else frame.join(keys.lazy(), on=on, how="semi", nulls_equal=True, maintain_order="left")
+        )
+        yield Shard(collect(own), by, first) if stop > first else LargeGroup(Scan(own), keys, first)
+        first += keys.height
+
+
+def find_groups(frame: pl.DataFrame, keys: pl.DataFrame) -> Array:
+    """Each row's place among `keys`, or -1. Keys of another type are matched by label."""
+
+    def comparable(side: pl.DataFrame) -> pl.DataFrame:
+        return side.select(
+            (
+                column(name)
+                if frame.schema[name] == dtype
+                else label_expr(column(name), side.schema[name])
+            ).alias(str(k))
+            for k, (name, dtype) in enumerate(keys.schema.items())
+        )
+
+    rows, known = comparable(frame), comparable(keys).with_row_index()
+    found = rows.join(known, on=rows.columns, how="left", nulls_equal=True, maintain_order="left")
+    return found["index"].cast(pl.Int64).fill_null(-1).to_numpy()

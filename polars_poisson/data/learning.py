@@ -1,0 +1,184 @@
+"""Learning an encoding from the data: the order of levels, and the constants of bases."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from polars_poisson.core.blocks import Array, Scatter, floats
+from polars_poisson.core.errors import DataError, FormulaError, listing, suggestion
+from polars_poisson.core.levels import labels, level_order
+from polars_poisson.data.batches import Batch
+from polars_poisson.data.spec import LARGEST, Spec
+from polars_poisson.data.totals import LevelTotals
+from polars_poisson.formula.bases import Basis, NaturalSpline, Polynomial
+from polars_poisson.formula.encoding import Encoding, Learnt
+from polars_poisson.formula.expressions import OFF_DIAGONAL
+from polars_poisson.formula.terms import Variable
+
+MAX_COLUMNS = 8_000
+# A factor with more levels than this, and about a level per row, is taken for an id.
+_ID_LEVELS = 250
+_DIGIT_BITS = 16
+
+Fold = Callable[[Callable[[Batch], Any]], Any]
+
+
+def ordered_levels(spec: Spec, variable: Variable, totals: LevelTotals) -> LevelTotals:
+    """The levels as labels, in the order that the call asks for."""
+    key, order = variable.source.text, level_order(totals.values).to_numpy()
+    totals = LevelTotals(labels(totals.values), totals.exposure, totals.events).take(order)
+    first = spec.reference.get(key, OFF_DIAGONAL if key.startswith("diag(") else None)
+    if key not in spec.levels and (first is None or variable.kind == "score"):
+        return totals
+    places = {level: k for k, level in enumerate(totals.values)}
+    wanted = list(dict.fromkeys(spec.levels.get(key, places)))
+    if unlisted := places.keys() - set(wanted):
+        raise DataError(f"levels= leaves out {listing(sorted(unlisted))} of {variable.name!r}.")
+    at = [places[level] for level in wanted if level in places]
+    if first is not None and variable.kind == "factor":
+        if first not in places and first not in (LARGEST, OFF_DIAGONAL):
+            raise DataError(
+                f"{variable.name!r} has no level {first!r}. {suggestion(first, places)}"
+            )
+        front = places.get(first, max(at, key=totals.exposure.__getitem__))
+        at = [front, *(place for place in at if place != front)]
+    return totals.take(np.array(at))
+
+
+def check_size(encoding: Encoding, nobs: float, *, is_table: bool) -> None:
+    """Refuse factors that cannot be meant, before any memory is taken."""
+    in_terms = {i for part in encoding.parts for term in part.terms for i in term}
+    for item in (encoding.learnt[i] for i in sorted(in_terms) if encoding.learnt[i].is_factor):
+        name = item.variable.name
+        if item.size == 1:
+            raise DataError(
+                f"The factor {name!r} has only one level, {item.labels[0]!r}. Leave it out."
+            )
+        if item.size > MAX_COLUMNS or (item.size > max(_ID_LEVELS, 0.9 * nobs) and not is_table):
+            raise DataError(
+                f"The factor {name!r} has {item.size:,} levels in {nobs:,.0f} rows, like an id. "
+                f"Leave it out, or absorb it after '|': y ~ x | {name}."
+            )
+    if (width := sum(map(encoding.width, range(len(encoding.parts))))) > MAX_COLUMNS:
+        raise FormulaError(
+            f"The model has {width:,} columns, past the limit of {MAX_COLUMNS:,}. "
+            "Drop interactions, or absorb large factors after '|'."
+        )
+
+
+def learn(
+    spec: Spec, levels: dict[str, LevelTotals], fold: Fold
+) -> tuple[Encoding, list[LevelTotals]]:
+    """The encoding, and the totals of each of its factors in level order."""
+    learnt, totals = [], []
+    for variable in spec.formula.variables:
+        if variable.reads_levels:
+            ordered = ordered_levels(spec, variable, levels[variable.source.text])
+            learnt.append(Learnt(variable, ordered.values))
+            totals += [ordered] * (variable.kind == "factor")
+        else:
+            learnt.append(
+                Learnt(variable, basis=_basis(variable, fold) if variable.is_learnt else None)
+            )
+    return Encoding(tuple(learnt), spec.formula.parts), totals
+
+
+@dataclass(frozen=True)
+class _Range:
+    """The ends of a column, and enough of its distinct values to tell whether it has enough."""
+
+    low: float
+    high: float
+    some: frozenset[float]
+
+    def __add__(self, other: "_Range") -> "_Range":
+        some = frozenset(sorted(self.some | other.some)[:1_000])
+        return _Range(min(self.low, other.low), max(self.high, other.high), some)
+
+
+def _range(key: str, enough: int, batch: Batch) -> tuple[_Range, float]:
+    x = batch.number(key)
+    some = np.unique(x[:2_000])
+    some = some if len(some) >= enough else np.unique(x)
+    ends = _Range(float(x.min()), float(x.max()), frozenset(some[:enough].tolist()))
+    return ends, float(batch.block.multiplicity.sum())
+
+
+def _basis(variable: Variable, fold: Fold) -> Basis:
+    key, needed = variable.source.text, variable.degree + 1
+    ends, nobs = fold(partial(_range, key, needed))
+    if len(ends.some) < needed:
+        raise DataError(
+            f"{variable.name} needs at least {needed} distinct values of {key}, but there are {len(ends.some)}."
+        )
+    if variable.kind == "ns":
+        return _spline(variable, ends, nobs, fold)
+    basis = Polynomial((), ())
+    for _ in range(needed):
+        norm, moment = fold(partial(_moments, key, basis))
+        basis = Polynomial((*basis.centres, float(moment / norm)), (*basis.norms, float(norm)))
+    if not all(0 < norm < np.inf for norm in basis.norms):
+        raise DataError(f"{variable.name} overflows. Rescale {key}, or lower the degree.")
+    norms = basis.norms if variable.kind == "poly" else (nobs, basis.norms[1] / (nobs - 1))
+    return Polynomial(basis.centres[:-1], norms)
+
+
+def _moments(key: str, basis: Polynomial, batch: Batch) -> Array:
+    x = floats(batch.number(key))
+    squares = basis.monic(x)[-1] ** 2 * batch.block.multiplicity
+    return np.array([squares.sum(), squares @ x])
+
+
+def _spline(variable: Variable, ends: _Range, nobs: float, fold: Fold) -> NaturalSpline:
+    key = variable.source.text
+    if variable.knots is None:
+        knots = _quantiles(key, np.arange(1, variable.degree) / variable.degree, nobs, fold)
+        if len(inside := knots[(knots > ends.low) & (knots < ends.high)]):
+            # As R does, move knots that fall on an end an eighth of the way to the next one.
+            knots[knots == ends.low] += (inside[0] - ends.low) / 8
+            knots[knots == ends.high] -= (ends.high - inside[-1]) / 8
+    else:
+        knots = np.array(variable.knots)
+    if ((knots <= ends.low) | (knots >= ends.high)).any():
+        raise DataError(
+            f"The knots of {variable.name}, {listing(knots.tolist())}, must lie inside the range of {key}, "
+            f"{ends.low:g} to {ends.high:g}. With few distinct values, give knots=[...] or use C({key})."
+        )
+    return NaturalSpline((ends.low, *knots.tolist(), ends.high))
+
+
+def _sortable_bits(x: Array) -> Array:
+    """Floats as unsigned integers in the same order."""
+    bits = (floats(x) + 0.0).view(np.int64)
+    sortable: Array = (bits ^ ((bits >> 63) | np.int64(-(2**63)))).view(np.uint64)
+    return sortable
+
+
+def _next_digits(key: str, prefixes: Array, shift: int, batch: Batch) -> Array:
+    bits, counts = _sortable_bits(batch.number(key)) >> np.uint64(shift), batch.block.multiplicity
+    known, size = bits >> np.uint64(_DIGIT_BITS), 2**_DIGIT_BITS
+    rows = (np.flatnonzero(known == prefix) for prefix in prefixes)
+    return np.array([Scatter((bits[at] % size).astype(np.int32), size)(counts[at]) for at in rows])
+
+
+def _quantiles(key: str, shares: Array, nobs: float, fold: Fold) -> Array:
+    """R's default quantiles, exactly, in four passes that each settle 16 bits of the answers."""
+    if not len(shares):
+        return shares
+    places = (nobs - 1) * shares
+    ranks = np.r_[np.floor(places), np.ceil(places)]
+    found = np.zeros(len(ranks), np.uint64)
+    for shift in range(64 - _DIGIT_BITS, -1, -_DIGIT_BITS):
+        prefixes, which = np.unique(found, return_inverse=True)
+        below = fold(partial(_next_digits, key, prefixes, shift)).cumsum(axis=1)
+        for k, row in enumerate(which):
+            digit = np.searchsorted(below[row], ranks[k], side="right")
+            ranks[k] -= below[row, digit - 1] if digit else 0
+            found[k] = (found[k] << np.uint64(_DIGIT_BITS)) | np.uint64(digit)
+    negative = found >> np.uint64(63) == 0
+    low, high = np.where(negative, ~found, found ^ np.uint64(2**63)).view(np.float64).reshape(2, -1)
+    quantiles: Array = low + (places - np.floor(places)) * (high - low)
+    return quantiles

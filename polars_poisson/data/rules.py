@@ -1,0 +1,135 @@
+"""The value rules, each written once as a Polars expression, and the report of what broke them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from polars_poisson.core.errors import FAILURE_SCHEMA, DataError, printable
+from polars_poisson.core.levels import labels
+
+EXAMPLES = 5
+# exp() of an offset, and its reciprocal, must stay finite when multiplied by counts.
+MAX_OFFSET = 500
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`broken` takes a column and the count column. A null result breaks nothing."""
+
+    name: str
+    broken: Callable[[pl.Expr, pl.Expr], pl.Expr]
+    advice: str = ""
+    floats_only: bool = False
+
+
+FINITE = Rule("finite", lambda x, _: ~x.is_finite(), "Use null for a missing value.", True)
+NOT_NEGATIVE = Rule("not negative", lambda x, _: x < 0)
+NOT_NULL = Rule("not null", lambda x, _: x.is_null(), "Drop those rows, or fill them.")
+
+
+def whole(advice: str) -> Rule:
+    return Rule("a whole number", lambda x, _: x.is_finite() & (x != x.floor()), advice, True)
+
+
+AMOUNT = (FINITE, NOT_NEGATIVE)
+COUNT = (
+    *AMOUNT,
+    whole(
+        "For a rate, pass the count with exposure=. "
+        "For any other non-negative response, use family='quasipoisson'."
+    ),
+)
+FREQUENCY = (*AMOUNT, whole("freq counts rows; for other weights, use weights= in a model."))
+EXPOSURE = (
+    *AMOUNT,
+    Rule(
+        "positive where there are events",
+        lambda t, y: (t == 0) & (y > 0),
+        "Events need time at risk.",
+    ),
+)
+OFFSET = (
+    FINITE,
+    Rule(
+        f"within ±{MAX_OFFSET}",
+        lambda x, _: x.is_finite() & (x.abs() > MAX_OFFSET),
+        "An offset is on the log scale; exposure= takes the log for you.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A rule applied to one column. `name` is what the user calls that column."""
+
+    name: str
+    rule: Rule
+    values: pl.Expr
+    broken: pl.Expr
+
+
+def requirements(
+    name: str,
+    values: pl.Expr,
+    dtype: pl.DataType,
+    rules: Iterable[Rule],
+    counts: pl.Expr | None = None,
+) -> list[Requirement]:
+    counts = pl.lit(0) if counts is None else counts
+    applying = (rule for rule in rules if dtype.is_float() or not rule.floats_only)
+    return [Requirement(name, rule, values, rule.broken(values, counts)) for rule in applying]
+
+
+def as_check(name: str, passes: Callable[[pl.LazyFrame], pl.LazyFrame]) -> Any:
+    """A pandera check from a query that says which rows pass."""
+    import pandera.polars as pa
+
+    return pa.Check(lambda data: passes(data.lazyframe), name=name, error=name, ignore_na=False)
+
+
+@dataclass(frozen=True)
+class Failures:
+    """Per column and rule: how many rows broke it, a few of their values, and advice."""
+
+    found: dict[tuple[str, str], tuple[int, list[str], str]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.found)
+
+    def __add__(self, other: "Failures") -> "Failures":
+        merged = dict(self.found)
+        for key, (count, examples, advice) in other.found.items():
+            earlier, seen, _ = merged.get(key, (0, [], ""))
+            merged[key] = earlier + count, list(dict.fromkeys(seen + examples))[:EXAMPLES], advice
+        return Failures(merged)
+
+    @classmethod
+    def of(cls, requirement: Requirement, count: int, values: pl.Series) -> "Failures":
+        examples = labels(values.unique(maintain_order=True).head(EXAMPLES)).fill_null("null")
+        key = requirement.name, requirement.rule.name
+        return cls({key: (count, examples.to_list(), requirement.rule.advice)})
+
+    def raise_if_any(self) -> None:
+        if not self.found:
+            return
+        lines = [
+            f"{name!r} must be {rule}, but {count:,} row{'s are' if count > 1 else ' is'} not "
+            f"({printable(', '.join(examples))}). {advice}".strip()
+            for (name, rule), (count, examples, advice) in self.found.items()
+        ]
+        rows = [(*key, count, examples) for key, (count, examples, _) in self.found.items()]
+        raise DataError("\n".join(lines), pl.DataFrame(rows, FAILURE_SCHEMA, orient="row"))
+
+
+def failures(frame: pl.DataFrame, required: Iterable[Requirement]) -> Failures:
+    """Count what breaks each requirement; pandera then picks out the failing values."""
+    found = Failures()
+    for requirement in required:
+        marked = frame.select(value=requirement.values, broken=requirement.broken.fill_null(False))
+        if count := int(marked["broken"].sum()):
+            check = as_check(requirement.rule.name, lambda rows: rows.select(~pl.col("broken")))
+            cases = check(marked.lazy(), "value").failure_cases.lazy().collect()
+            found += Failures.of(requirement, count, cases["value"])
+    return found

@@ -1,0 +1,118 @@
+"""A checked call: the formula, and which columns play which part."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import polars as pl
+
+from polars_poisson.core.columns import column, require_columns
+from polars_poisson.core.errors import FormulaError, UsageError, check_choice, suggestion
+from polars_poisson.core.levels import label
+from polars_poisson.formula.syntax import parse_expression, parse_formula
+from polars_poisson.formula.terms import Formula, Variable, read_formula
+
+Measure = str | pl.Expr
+Reference = Mapping[str, Any] | str | None
+
+FAMILIES = ("poisson", "quasipoisson", "negbin", "zip")
+LARGEST = "largest"
+
+
+def measure_columns(*measures: Measure | None) -> list[str]:
+    for measure in measures:
+        if not isinstance(measure, str | pl.Expr | None):
+            raise UsageError(f"Expected a column name or a Polars expression, not {measure!r}.")
+    found = ([m] if isinstance(m, str) else m.meta.root_names() for m in measures if m is not None)
+    return [name for names in found for name in names]
+
+
+def measure_name(measure: Measure) -> str:
+    if isinstance(measure, str):
+        return measure
+    return ", ".join(dict.fromkeys(measure.meta.root_names())) or str(measure)
+
+
+def measure_expr(measure: Measure) -> pl.Expr:
+    return column(measure) if isinstance(measure, str) else measure
+
+
+def formula_columns(formula: str, zero: str | None = None) -> list[str]:
+    """The names in a formula, before any data is seen. They may include `.`."""
+    nodes = [*parse_formula(formula), *([parse_expression(zero)] if zero else [])]
+    return list(dict.fromkeys(name.value for node in nodes for name in node.names()))
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """`measures` may hold `exposure`, `weights` and `freq`. A null in `required` drops its row."""
+
+    formula: Formula
+    family: str = "poisson"
+    measures: Mapping[str, Measure] = field(default_factory=dict)
+    zero: str | None = None
+    required: tuple[str, ...] = ()
+    reference: Mapping[str, str] = field(default_factory=dict)
+    levels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    is_table: bool = False
+
+    @property
+    def sums_suffice(self) -> bool:
+        """Whether the totals of a cell say all that its rows say about the coefficients."""
+        return self.family in ("poisson", "quasipoisson")
+
+    @property
+    def has_exposure(self) -> bool:
+        return "exposure" in self.measures or bool(self.formula.offsets)
+
+    def with_variables(self, variables: Sequence[Variable]) -> "Spec":
+        return replace(self, formula=replace(self.formula, variables=tuple(variables)))
+
+
+def make_spec(
+    formula: str,
+    schema: pl.Schema,
+    *,
+    family: str = "poisson",
+    measures: Mapping[str, Measure | None],
+    zero: str | None = None,
+    required: tuple[str, ...] = (),
+    by: tuple[str, ...] = (),
+    reference: Reference = None,
+    levels: Mapping[str, Sequence[Any]] | None = None,
+    is_table: bool = False,
+) -> Spec:
+    check_choice("family", family, FAMILIES)
+    if zero is not None and family != "zip":
+        raise UsageError("zero= is the formula of the zero part, and needs family='zip'.")
+    if not isinstance(reference, Mapping | None) and reference != LARGEST:
+        raise UsageError("reference= is a mapping such as {'sex': 'F'}, or 'largest'.")
+    if not isinstance(levels, Mapping | None) or any(
+        isinstance(v, str) for v in (levels or {}).values()
+    ):
+        raise UsageError("levels= is a mapping such as {'size': ['small', 'large']}.")
+    given = {role: measure for role, measure in measures.items() if measure is not None}
+    reserved = [*measure_columns(*given.values()), *required, *by]
+    require_columns(reserved, schema)
+    named = {**(levels or {}), **(reference if isinstance(reference, Mapping) else {})}
+    zero = zero or "~ 1" if family == "zip" else None
+    parsed = read_formula(
+        formula, schema, zero=zero, factors=schema if is_table else named, reserved=reserved
+    )
+    if parsed.parts[0].absorbed and family in ("negbin", "zip"):
+        raise UsageError(f"Absorbed factors (after '|') are not supported with family={family!r}.")
+    coded = [variable for variable in parsed.variables if variable.reads_levels]
+
+    def keys(name: str) -> list[str]:
+        found = [v.source.text for v in coded if name in (v.name, v.source.value, v.source.text)]
+        if not found:
+            hint = suggestion(name, [variable.name for variable in coded])
+            raise FormulaError(f"{name!r} is not a factor of the model. {hint}")
+        return found
+
+    if isinstance(reference, str):
+        first = {variable.source.text: LARGEST for variable in coded}
+    else:
+        first = {key: label(v) for name, v in (reference or {}).items() for key in keys(name)}
+    order = {key: list(map(label, v)) for name, v in (levels or {}).items() for key in keys(name)}
+    return Spec(parsed, family, given, zero, required, first, order, is_table)
