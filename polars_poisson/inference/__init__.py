@@ -1,0 +1,1 @@
+"""Covariances, tests and intervals, as functions of a solved model."""

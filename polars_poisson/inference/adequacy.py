@@ -1,0 +1,101 @@
+"""Whether the Poisson model fits: goodness of fit, and a test of dispersion."""
+
+from functools import cache, partial
+
+import numpy as np
+import polars as pl
+import scipy
+
+from polars_poisson.core.blocks import Array, Block, floats, scaled, total
+from polars_poisson.core.columns import output
+from polars_poisson.core.errors import FitError
+from polars_poisson.data.dataset import Dataset
+from polars_poisson.inference.estimates import Estimates
+from polars_poisson.solver.families import POISSON, count_mean
+from polars_poisson.solver.solution import Solution
+
+_LOG_MEANS = np.linspace(-20, 5, 2_501)
+_TOO_SMALL = "The counts are too small for the chi-square: {}. Aggregate with to_cells first."
+
+
+@cache
+def _deviance_excess() -> Array:
+    """The exact mean of one row's deviance, less the 1 that the chi-square assumes."""
+    k, mean = np.arange(300.0)[:, None], np.exp(_LOG_MEANS)
+    chance = np.exp(k * _LOG_MEANS - mean - scipy.special.gammaln(k + 1))
+    excess: Array = (chance * POISSON.unit_deviance(k, mean)).sum(axis=0) - 1
+    return excess
+
+
+def _fitted(solution: Solution, block: Block) -> Array:
+    return count_mean(solution.evaluate(block)[1][0], block.exposure)
+
+
+def _small_count_sums(solution: Solution, block: Block) -> Array:
+    mean = scaled(_fitted(solution, block), block.weight)
+    counts = block.multiplicity * (mean > 0)
+    mean = np.maximum(mean, 1e-200)
+    place = (np.log(mean) - _LOG_MEANS[0]) / (_LOG_MEANS[1] - _LOG_MEANS[0])
+    excess = _deviance_excess().take(np.rint(place).astype(np.intp), mode="clip")
+    if mean.max() > np.exp(_LOG_MEANS[-1]):
+        excess = np.where(place > len(_LOG_MEANS), 1 / (6 * mean), excess)
+    return np.array([counts @ excess, counts @ (1 / mean)])
+
+
+def goodness_of_fit(estimates: Estimates, dataset: Dataset) -> pl.DataFrame:
+    statistics, solution, family = estimates.statistics, estimates.solution, estimates.spec.family
+    rows = statistics["nobs"] - statistics["n_separated"]
+    df = (
+        rows - solution.effects_rank - sum(len(predictor.free) for predictor in solution.predictors)
+    )
+    messages: list[str | None]
+    if df <= 0:
+        messages = ["The model is saturated, so there is nothing to test."] * 2
+    elif family != "poisson":
+        messages = [
+            f"The {family} family estimates its own dispersion, so there is nothing to test."
+        ] * 2
+    else:
+        bias, extra_variance = dataset.rows().reduce(
+            partial(_small_count_sums, solution), solution.block_rows
+        )
+        shift, inflation = bias / np.sqrt(2 * df), 1 + extra_variance / (2 * rows)
+        messages = [
+            _TOO_SMALL.format(f"its mean is off by {abs(shift):.1f} standard deviations")
+            if abs(shift) > 0.5
+            else None,
+            _TOO_SMALL.format(f"its variance is {inflation:.1f} times as large")
+            if inflation > 2
+            else None,
+        ]
+    values = np.array([statistics["deviance"], statistics["pearson_chi2"]])
+    p_values = np.where(
+        [message is None for message in messages], scipy.special.chdtrc(df, values), np.nan
+    )
+    return output(
+        test=["deviance", "pearson"],
+        statistic=values,
+        df=np.full(2, df),
+        p_value=p_values,
+        message=messages,
+    )
+
+
+def _dispersion_sums(solution: Solution, block: Block) -> Array:
+    y, mean = floats(block.y), np.maximum(_fitted(solution, block), 1e-300)
+    excess = ((y - mean) ** 2 - y) / mean
+    return np.array([total(excess, block.freq), total(excess**2, block.freq)])
+
+
+def dispersion_test(estimates: Estimates, dataset: Dataset) -> pl.DataFrame:
+    """Cameron and Trivedi's (1990) test: the mean of ((y - mu)^2 - y) / mu is 0 under Poisson."""
+    if estimates.spec.family != "poisson":
+        raise FitError(
+            f"The dispersion test is for family='poisson', not {estimates.spec.family!r}."
+        )
+    solution, nobs = estimates.solution, estimates.statistics["nobs"]
+    first, second = dataset.rows().reduce(partial(_dispersion_sums, solution), solution.block_rows)
+    mean = first / nobs if estimates.statistics["df_residual"] > 0 else np.nan
+    with np.errstate(all="ignore"):
+        statistic = mean / np.sqrt((second - first * mean) / (nobs - 1) / nobs)
+    return output(estimate=mean + 1, statistic=statistic, p_value=scipy.special.ndtr(-statistic))

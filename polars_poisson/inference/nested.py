@@ -1,0 +1,170 @@
+"""Tests between fits: whether they are on the same rows and nested, and by how much they differ."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import scipy
+
+from polars_poisson.core.blocks import Array, Source, Term
+from polars_poisson.core.columns import output
+from polars_poisson.core.errors import FitError, FormulaError, listing
+from polars_poisson.data.dataset import Dataset
+from polars_poisson.data.learning import MAX_COLUMNS
+from polars_poisson.data.survey import Survey, dropped_text
+from polars_poisson.formula.encoding import Encoding
+from polars_poisson.formula.terms import Part
+from polars_poisson.inference.estimates import Estimates, design_of
+from polars_poisson.inference.refit import score_statistic
+from polars_poisson.inference.term_tests import choose_test, tested
+from polars_poisson.inference.wald import wald_statistic
+from polars_poisson.solver.absorbed import dependent_columns
+from polars_poisson.solver.design import Design, Layout
+from polars_poisson.solver.linalg import null_space
+
+
+class Candidate(NamedTuple):
+    name: str
+    estimates: Estimates
+    dataset: Dataset
+
+
+def check_same_rows(a: tuple[str, Survey], b: tuple[str, Survey]) -> None:
+    first, second = a[1], b[1]
+    sums = [(t.nobs, t.events, t.y_log_y, t.saturated) for t in (first.totals, second.totals)]
+    other_gaps = (
+        first.read == second.read and first.dropped != second.dropped and first.gaps != second.gaps
+    )
+    if other_gaps or not np.allclose(*sums, rtol=1e-10, atol=0):
+        details = [
+            f"{name!r} has {s.totals.nobs:,.0f} rows and {s.totals.events:,.6g} events"
+            + (f" (dropped: {dropped_text(s.dropped)})" if s.dropped else "")
+            for name, s in (a, b)
+        ]
+        raise FitError(
+            f"The fits are not on the same rows, response and weights: {'; '.join(details)}. "
+            "Drop rows with nulls in any model's columns before fitting."
+        )
+
+
+def _joint_encoding(small: Encoding, large: Encoding) -> Encoding:
+    """Blocks that serve both. The smaller model comes first, so its own designs still apply."""
+    shift = len(small.learnt)
+    moved = (
+        Part(
+            tuple(tuple(i + shift for i in term) for term in part.terms),
+            part.intercept,
+            tuple(i + shift for i in part.absorbed),
+        )
+        for part in large.parts
+    )
+    return Encoding(small.learnt + large.learnt, (*small.parts, *moved))
+
+
+def _embedding(source: Source, joint: Encoding, part: int, names: tuple[str, str]) -> Array:
+    """The smaller model's columns as combinations of the larger one's, a row for each."""
+    outer = part + len(joint.parts) // 2
+    layout = design_of(joint, outer).layout
+    terms = [
+        replace(term, columns=term.columns + layout.width) for term in joint.design_terms(part)
+    ]
+    labels = [name.name for name in joint.coefficients(part)]
+    shared = {joint.variables[i].source for i in joint.parts[outer].absorbed}
+    for i in joint.parts[part].absorbed:
+        if (item := joint.learnt[i]).variable.source not in shared:
+            if item.size > MAX_COLUMNS:
+                raise FitError(
+                    f"The fits are not nested: {names[1]!r} does not absorb {item.variable.name!r}."
+                )
+            columns = np.arange(item.size) + layout.width + len(labels)
+            terms.append(Term((joint.slots[i],), ("full",), (), columns))
+            labels += [item.variable.name] * item.size
+    both = Design(Layout([*layout.terms, *terms], joint.sizes, layout.absorbed))
+    dependent, null = dependent_columns(source, both)
+    if outside := [label for k, label in enumerate(labels, layout.width) if k not in dependent]:
+        raise FitError(
+            f"The fits are not nested: {names[1]!r} cannot express {listing(dict.fromkeys(outside))} of "
+            f"{names[0]!r}. Give the smaller model first, or rank them with compare()."
+        )
+    embedding: Array = -null[dependent >= layout.width, : layout.width]
+    return embedding
+
+
+def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, float]:
+    """The change in loss, and the raw statistic of the test."""
+    inner, outer = small.estimates, large.estimates
+    own, other = small.dataset.survey.totals, large.dataset.survey.totals
+    if not np.allclose(
+        (own.exposure, own.y_log_exposure), (other.exposure, other.y_log_exposure), rtol=1e-10
+    ):
+        raise FitError("The fits are not nested: their exposures or offsets differ.")
+    joint = _joint_encoding(inner.encoding, outer.encoding)
+    try:
+        source = large.dataset.source(joint)
+        parts = range(len(inner.encoding.parts))
+        embeddings = [_embedding(source, joint, part, (small.name, large.name)) for part in parts]
+    except FormulaError as error:
+        raise FitError(f"The fits are not on the same data. {error}") from None
+    noise = 1e-6 * max(1.0, np.nan_to_num(inner.statistics["dispersion"]))
+    if score_statistic(source, inner.solution, inner.solution.predictors) > noise:
+        raise FitError(
+            f"The fits are not on the same rows: {small.name!r} does not fit the data of {large.name!r}."
+        )
+    quasi = "quasipoisson" in (inner.spec.family, outer.spec.family)
+    statistic, factor = ("deviance", 1) if quasi else ("log_lik", -2)
+    change = factor * (inner.statistics[statistic] - outer.statistics[statistic])
+    if test == "rao":
+        wider = [
+            replace(p, design=replace(p.design, layout=design_of(joint, len(parts) + k).layout))
+            for k, p in enumerate(outer.solution.predictors)
+        ]
+        return change, score_statistic(source, inner.solution, wider)
+    if test != "wald":
+        return change, change
+    testable = np.isin(outer.status, ("ok", "separated"))
+    free_rows = null_space(scipy.linalg.block_diag(*embeddings)[:, testable])
+    if len(free_rows) != outer.solution.rank - inner.solution.rank:
+        raise FitError("A Wald test cannot test absorbed factors. Use test='lr'.")
+    rows = np.zeros((len(free_rows), len(testable)))
+    rows[:, testable] = free_rows
+    return change, wald_statistic(outer, rows)
+
+
+def _adds_theta(small: Candidate, large: Candidate, test: str) -> bool:
+    families = small.estimates.spec.family, large.estimates.spec.family
+    if families == ("poisson", "negbin") and test == "lr":
+        return True
+    if families[0] != families[1] and set(families) != {"poisson", "quasipoisson"}:
+        raise FitError(
+            f"There is no {test} test of family {families[0]!r} against {families[1]!r}. Across families, only "
+            "poisson against negbin has a likelihood-ratio test; rank others with compare()."
+        )
+    return False
+
+
+def nested_tests(fits: Sequence[Candidate], test: str | None) -> pl.DataFrame:
+    largest = fits[-1].estimates
+    test = choose_test(test, largest)
+    rows = [(np.nan, np.nan, np.nan, False)]
+    for small, large in pairwise(fits):
+        check_same_rows((small.name, small.dataset.survey), (large.name, large.dataset.survey))
+        at_boundary = _adds_theta(small, large, test)
+        df = large.estimates.solution.rank - small.estimates.solution.rank + at_boundary
+        rows.append((df, *_difference(small, large, test), at_boundary))
+    df, change, raw, boundary = np.array(rows, float).T
+    statistic, p_value = tested(test, raw, df, largest)
+    # On the boundary, half the time the added theta changes nothing.
+    without_theta = np.where(df > 1, scipy.special.chdtrc(df - 1, statistic), 0)
+    return output(
+        model=[fit.name for fit in fits],
+        df_residual=np.array([fit.estimates.statistics["df_residual"] for fit in fits]),
+        deviance=np.array([fit.estimates.statistics["deviance"] for fit in fits]),
+        df=df,
+        deviance_change=change,
+        statistic=statistic,
+        p_value=np.where(boundary > 0, (p_value + without_theta) / 2, p_value),
+        test=[test] * len(fits),
+    )
