@@ -1,0 +1,1 @@
+"""`fit` joins the stages; `Fit` holds the result and its verbs."""

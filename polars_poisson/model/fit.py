@@ -1,0 +1,370 @@
+"""`Fit`: a fitted model and its verbs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, overload
+
+import polars as pl
+
+from polars_poisson.core.columns import Names, as_names, output
+from polars_poisson.core.errors import FitError, warn
+from polars_poisson.core.parallel import single_threaded_blas
+from polars_poisson.data.batches import EVERY_ROLE, needed_columns
+from polars_poisson.data.dataset import Dataset, Passes
+from polars_poisson.data.files.reading import FilePath
+from polars_poisson.data.sources import Data, Frame, Input, as_frame, schema_of
+from polars_poisson.inference import adequacy, margins, wald
+from polars_poisson.inference.covariance import check_vcov
+from polars_poisson.inference.estimates import Estimates
+from polars_poisson.inference.term_tests import term_tests
+from polars_poisson.model import diagnostics, frames, queries, summary, validation
+from polars_poisson.model.estimation import variance_warning, with_errors
+from polars_poisson.model.scoring import Augmentation, ModelScorer, Observation, Prediction, Scorer
+
+if TYPE_CHECKING:
+    from polars_poisson.report.plots import FitPlots
+
+Vcov = Literal["model", "HC0", "HC1", "HC2", "HC3"]
+Test = Literal["lr", "rao", "wald", "f"]
+PredictionType = Literal["count", "response", "rate", "link", "zero"]
+Unseen = Literal["raise", "null"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a fit's rows came from, and whether results per row should be lazy."""
+
+    input: Input
+    passes: Passes
+    is_lazy: bool
+
+    @property
+    def frame(self) -> Frame:
+        return self.input.frame.lazy() if self.is_lazy else self.input.frame
+
+
+class Fit:
+    """A fitted model. Make one with `fit` or `load`; it never changes afterwards."""
+
+    def __init__(
+        self, estimates: Estimates, dataset: Dataset | None = None, origin: Origin | None = None
+    ) -> None:
+        self._estimates, self._dataset, self._origin = estimates, dataset, origin
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return ModelScorer(self._estimates, self._dataset)
+
+    def _data(self, verb: str) -> Dataset:
+        if self._dataset is None:
+            raise without_data(verb)
+        return self._dataset
+
+    @property
+    def formula(self) -> str:
+        """The formula, as it was given."""
+        return self._scorer.spec.formula.text
+
+    @property
+    def by(self) -> tuple[str, ...]:
+        """The columns that split the data into groups, if any."""
+        return tuple(self._scorer.keys)
+
+    def tidy(
+        self,
+        *,
+        conf_level: float = 0.95,
+        exponentiate: bool = False,
+        conf_method: Literal["wald", "profile"] = "wald",
+        dist: Literal["z", "t"] | None = None,
+        include_reference: bool = False,
+        per: float = 1,
+    ) -> pl.DataFrame:
+        """A row per coefficient, with its error, test, limits and `status`.
+
+        Parameters
+        ----------
+        exponentiate
+            Give the estimate and limits as rate ratios. The error stays on the log scale.
+        conf_method
+            `"profile"` inverts the likelihood-ratio test. A separated coefficient then has one
+            infinite limit.
+        dist
+            The reference distribution: by default `"t"` for quasipoisson and otherwise `"z"`.
+        include_reference
+            Add a row for the reference level of each main effect.
+        per
+            Put the intercept per this many units of exposure.
+
+        Examples
+        --------
+        >>> fit = valve.poisson.fit("Deaths ~ Age", exposure="TimeAtRisk")
+        >>> fit.tidy(exponentiate=True).select("term", pl.col("estimate").round(4)).rows()
+        [('(Intercept)', 0.0015), ('Age[55+]', 3.4892)]
+        """
+        return self._tidy(
+            frames.TidyOptions(conf_level, exponentiate, conf_method, dist, include_reference, per)
+        )
+
+    def _tidy(self, options: frames.TidyOptions) -> pl.DataFrame:
+        if options.conf_method == "wald":
+            return frames.tidy(self._estimates, None, options)
+        with single_threaded_blas():
+            return frames.tidy(self._estimates, self._data("A profile"), options)
+
+    def glance(self) -> pl.DataFrame:
+        """One row of statistics of the fit, all of them for the rows that were passed."""
+        return output(**frames.glance_values(self._estimates))
+
+    def vcov(self) -> pl.DataFrame:
+        """The covariance matrix: `term`, then a column per term."""
+        return wald.covariance_frame(self._estimates)
+
+    def absorbed(self) -> pl.DataFrame:
+        """The effects of the factors after `|`, on the log scale.
+
+        The first factor carries the intercept. Each later one has its first level at zero,
+        within each set of levels that the data connect.
+        """
+        return frames.absorbed_effects(self._estimates)
+
+    @single_threaded_blas()
+    def with_vcov(self, vcov: Vcov = "model", cluster: Names = None) -> "Fit":
+        """The same fit with other standard errors. Nothing is refitted."""
+        check_vcov(vcov, names := as_names(cluster), self._scorer.spec.family)
+        estimates = with_errors(self._estimates, self._data("with_vcov"), vcov, names)
+        for message in variance_warning(estimates):
+            warn(message)
+        return Fit(estimates, self._dataset, self._origin)
+
+    @single_threaded_blas()
+    def anova(self, type: Literal[1, 2, 3] = 2, test: Test | None = None) -> pl.DataFrame:
+        """A test for each term.
+
+        Parameters
+        ----------
+        type
+            1 adds terms in order. 2 tests each after all others that do not contain it.
+            3 tests each after all others, with factors coded to sum to zero.
+        test
+            By default `"lr"`, but `"f"` for quasipoisson and `"wald"` under robust errors.
+        """
+        return term_tests(self._estimates, self._dataset, type, test)
+
+    def goodness_of_fit(self) -> pl.DataFrame:
+        """Deviance and Pearson tests. A p-value is null where counts are too small for it."""
+        return adequacy.goodness_of_fit(self._estimates, self._data("goodness_of_fit"))
+
+    def dispersion_test(self) -> pl.DataFrame:
+        """A one-sided test of a Poisson fit for a variance above the mean."""
+        return adequacy.dispersion_test(self._estimates, self._data("dispersion_test"))
+
+    def contrast(
+        self, weights: Mapping[str, float], *, exponentiate: bool = False, conf_level: float = 0.95
+    ) -> pl.DataFrame:
+        """One linear combination of coefficients, such as `{"age[65+]": 1, "age[55-64]": -1}`."""
+        return wald.contrast(self._estimates, weights, exponentiate, conf_level)
+
+    def adjusted_rates(
+        self, factor: str, *, per: float = 1, conf_level: float = 0.95
+    ) -> pl.DataFrame:
+        """Per level, the rate if every row had that level, averaged over the data by exposure."""
+        return margins.adjusted_rates(
+            self._estimates, self._data("adjusted_rates"), factor, per, conf_level
+        )
+
+    def rate_ratios(
+        self,
+        factor: str,
+        *,
+        within: str | None = None,
+        pairs: Literal["reference", "all"] = "reference",
+        conf_level: float = 0.95,
+    ) -> pl.DataFrame:
+        """Ratios of adjusted rates, optionally with `within` set to each of its levels in turn."""
+        return margins.rate_ratios(
+            self._estimates, self._dataset, factor, within, pairs, conf_level
+        )
+
+    def relativities(self, *, conf_level: float = 0.95) -> pl.DataFrame:
+        """A rating table: each level's exposure, events and multiplier against the reference."""
+        return margins.relativities(self._estimates, conf_level)
+
+    @overload
+    def predict(
+        self,
+        data: pl.DataFrame,
+        type: PredictionType = ...,
+        *,
+        per: float = ...,
+        conf_level: float | None = ...,
+        name: str = ...,
+        unseen: Unseen = ...,
+    ) -> pl.DataFrame: ...
+    @overload
+    def predict(
+        self,
+        data: pl.LazyFrame | FilePath,
+        type: PredictionType = ...,
+        *,
+        per: float = ...,
+        conf_level: float | None = ...,
+        name: str = ...,
+        unseen: Unseen = ...,
+    ) -> pl.LazyFrame: ...
+    @overload
+    def predict(
+        self,
+        data: Data,
+        type: PredictionType = ...,
+        *,
+        per: float = ...,
+        conf_level: float | None = ...,
+        name: str = ...,
+        unseen: Unseen = ...,
+    ) -> Frame: ...
+    def predict(
+        self,
+        data: Data,
+        type: PredictionType = "count",
+        *,
+        per: float = 1,
+        conf_level: float | None = None,
+        name: str = "fitted",
+        unseen: Unseen = "raise",
+    ) -> Frame:
+        """The rows with their prediction. A null predictor gives null.
+
+        Parameters
+        ----------
+        type
+            `"count"` (or `"response"`) needs the exposure; `"rate"` is per `per` units of it;
+            `"link"` is the log count; `"zero"` is the probability of a structural zero.
+        conf_level
+            Also give `fitted_low` and `fitted_high`, formed on the log scale.
+        unseen
+            What a new level or group, or a combination that is not estimable, gives.
+
+        Examples
+        --------
+        >>> fit = valve.poisson.fit("Deaths ~ Age", exposure="TimeAtRisk")
+        >>> fit.predict(pl.DataFrame({"Age": ["55+"]}), "rate", per=1000)["fitted"].round(2).item()
+        5.22
+        """
+        request = Prediction(type, per, conf_level, name, unseen).check(self._scorer.spec)
+        frame = as_frame(data, queries.columns_for(self._scorer, request))
+        return queries.scored(
+            self._scorer, frame, request, overwrite_fix="Choose another with name=."
+        )
+
+    def expr(
+        self, type: PredictionType = "count", *, per: float = 1, unseen: Unseen = "raise"
+    ) -> pl.Expr:
+        """The prediction as a Polars expression, for use in any query."""
+        return queries.expression(
+            self._scorer, Prediction(type, per, unseen=unseen).check(self._scorer.spec)
+        )
+
+    def _rows(self, data: Data | None, verb: str) -> Frame:
+        if data is not None:
+            return as_frame(data, [*self.by, *needed_columns(self._scorer.spec)])
+        if self._origin is None:
+            raise without_data(verb)
+        return self._origin.frame
+
+    def augment(self, data: Data | None = None, *, prefix: str = "") -> Frame:
+        """Every row, in order, with its fitted value, residuals, leverage and Cook's distance.
+
+        Rows that the fit dropped get nulls. So do the residuals of `data` that has no response.
+        """
+        frame, spec = self._rows(data, "augment without data"), self._scorer.spec
+        present = set(schema_of(frame))
+        roles = tuple(
+            role
+            for role in EVERY_ROLE
+            if role in ("offset", "exposure") or present >= set(needed_columns(spec, [role]))
+        )
+        request = Augmentation(prefix, roles, strict=data is not None)
+        result = queries.scored(self._scorer, frame, request, overwrite_fix="Pass a prefix=.")
+        if isinstance(result, pl.DataFrame):
+            return result
+
+        def prepare() -> object:
+            if data is None and self._origin:
+                self._origin.passes.verify()
+            # With absorbed factors this reads the rows, which a streaming step must not do.
+            return getattr(self._scorer, "leverage", None)
+
+        return queries.after(prepare, result)
+
+    def _observed(
+        self, data: Data | None, names: Sequence[str], keep: Sequence[str] = ()
+    ) -> pl.LazyFrame:
+        """The usable rows, as `keep` and the named parts of `Observation`."""
+        frame, request = (
+            self._rows(data, "This diagnostic").lazy(),
+            Observation(("y", *names), strict=data is not None),
+        )
+        if data is None and self._origin:
+            self._origin.passes.verify()
+        marked = [validation.own(name).meta.output_name() for name in request.names]
+        rows = queries.scored(
+            self._scorer, frame, request, keep=list(dict.fromkeys([*self.by, *keep])), names=marked
+        )
+        return rows.lazy().filter(validation.own("y").is_not_null())
+
+    def evaluate(self, data: Data, *, by: Names = ()) -> pl.DataFrame:
+        """How well the model predicts new data: totals, Poisson deviance, D2 and Gini."""
+        keys = list(dict.fromkeys([*self.by, *as_names(by)]))
+        return validation.evaluate(self._observed(data, validation.NEEDED, keys), keys)
+
+    def calibration(self, data: Data, *, bins: int = 10) -> pl.DataFrame:
+        """Observed and expected rates in bins of equal exposure, from low to high prediction."""
+        return validation.calibration(self._observed(data, validation.NEEDED), self.by, bins)
+
+    def _by_mean(self, data: Data | None) -> pl.DataFrame:
+        return diagnostics.by_mean(self._observed(data, diagnostics.NEEDED))
+
+    def rootogram(self, data: Data | None = None, *, max_count: int | None = None) -> pl.DataFrame:
+        """For each count `k`, how many rows have it and how many the model expects."""
+        counts = diagnostics.count_table(self._observed(data, ["freq"]))
+        return diagnostics.rootogram(
+            self._by_mean(data), counts, self._estimates.solution.family, max_count
+        )
+
+    def mean_variance(self, data: Data | None = None, *, bins: int = 20) -> pl.DataFrame:
+        """In bins of fitted mean, the variance about the fit beside the model's own variance."""
+        return diagnostics.mean_variance(self._by_mean(data), bins)
+
+    @property
+    def plot(self) -> "FitPlots":
+        """Altair charts of the fit. They need the extra `report`."""
+        plots: FitPlots = import_module("polars_poisson.report.plots").FitPlots(self)
+        return plots
+
+    def report(self, path: FilePath) -> Path:
+        """Write one self-contained HTML page about the fit. It needs the extra `report`."""
+        written: Path = import_module("polars_poisson.report.page").write_report(self, path)
+        return written
+
+    def save(self, path: FilePath) -> Path:
+        """Write the model as versioned JSON, without any rows. `load` reads it back."""
+        from polars_poisson.model.saving import write_model
+
+        return write_model(self._scorer, path)
+
+    def _summary(self) -> summary.Summary:
+        return summary.of_fit(self._estimates, self.tidy())
+
+    def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+
+def without_data(verb: str) -> FitError:
+    return FitError(f"{verb} needs the rows, and a loaded fit has none. Fit the model again.")

@@ -1,0 +1,128 @@
+"""`fit`: from data and a formula to a `Fit`."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from os import PathLike
+from typing import Any, Literal
+
+import polars as pl
+
+from polars_poisson.core.columns import Names, as_names
+from polars_poisson.core.errors import UsageError, warn
+from polars_poisson.core.parallel import single_threaded_blas
+from polars_poisson.data.sources import Data, InMemory, Input, open_input
+from polars_poisson.data.spec import (
+    Measure,
+    Reference,
+    Spec,
+    formula_columns,
+    make_spec,
+    measure_columns,
+)
+from polars_poisson.data.survey import MEMORY_BUDGET
+from polars_poisson.inference.covariance import check_vcov
+from polars_poisson.model.estimation import Settings, cautions, estimate
+from polars_poisson.model.fit import Fit, Origin, Vcov
+from polars_poisson.model.grouped_fit import fit_groups
+
+FamilyName = Literal["poisson", "quasipoisson", "negbin", "zip"]
+
+
+def columns_used(formula: str, zero: str | None, *others: Measure | None) -> list[str] | None:
+    """The columns that a call reads, or None if its formula takes all of them."""
+    names = [*formula_columns(formula, zero), *measure_columns(*others)]
+    return None if "." in names else names
+
+
+def fit(
+    data: Data,
+    formula: str,
+    *,
+    exposure: Measure | None = None,
+    weights: Measure | None = None,
+    freq: Measure | None = None,
+    family: FamilyName = "poisson",
+    zero: str | None = None,
+    vcov: Vcov = "model",
+    cluster: Names = None,
+    reference: Reference = None,
+    levels: Mapping[str, Sequence[Any]] | None = None,
+    by: Names = None,
+    executor: Executor | None = None,
+    memory_budget: int = MEMORY_BUDGET,
+) -> Fit:
+    """Fit a model of counts or rates.
+
+    Parameters
+    ----------
+    data
+        A DataFrame, LazyFrame, Arrow data, path, glob, or a list of files or frames.
+    formula
+        As in R, such as `"claims ~ age * region"`. Factors after `|` are absorbed.
+    exposure
+        Time at risk or population. Its log is the offset.
+    weights
+        Prior weights. The number of rows stays as it is.
+    freq
+        How many identical rows each row stands for.
+    family
+        `"quasipoisson"` scales the errors, and takes any non-negative response.
+    zero
+        For `family="zip"`, the formula of the structural zeros. The default is `"~ 1"`.
+    vcov, cluster
+        Robust errors, or one or two columns to cluster them on.
+    reference
+        `{"trt": "placebo"}` moves that level to the front. `"largest"` takes each factor's level
+        with most exposure.
+    levels
+        The order of a factor's levels. Naming a numeric column here or in `reference` makes it a
+        factor.
+    by
+        Fit a model for each group of these columns.
+    executor
+        Its workers read the files or frames in `data`, and return only sums.
+    memory_budget
+        The bytes of a scan to keep in memory. A larger one is read again on every pass.
+
+    Examples
+    --------
+    >>> fit = valve.poisson.fit("Deaths ~ Age + ValveType", exposure="TimeAtRisk")
+    >>> fit.glance().select(pl.col("deviance").round(4), "df_residual").row(0)
+    (3.2225, 1)
+    """
+    keys, clusters = as_names(by), as_names(cluster)
+    check_vcov(vcov, clusters, family)
+    if keys and executor is not None:
+        raise UsageError(
+            "by= is not supported with executor=. Groups of a scan are fitted within the memory budget without one."
+        )
+    measures = {"exposure": exposure, "weights": weights, "freq": freq}
+    is_file = not isinstance(data, pl.DataFrame | pl.LazyFrame)
+    used = columns_used(formula, zero, *measures.values(), *keys, *clusters) if is_file else None
+    source = open_input(data, used, executor)
+    spec = make_spec(
+        formula,
+        source.schema,
+        family=family,
+        measures=measures,
+        zero=zero,
+        required=clusters,
+        by=keys,
+        reference=reference,
+        levels=levels,
+    )
+    settings = Settings(vcov, clusters, memory_budget)
+    is_eager = isinstance(source, InMemory) and not isinstance(
+        data, pl.LazyFrame | str | PathLike | list | tuple
+    )
+    if keys:
+        return fit_groups(source, spec, keys, settings, is_lazy=not is_eager)
+    return fit_spec(source, spec, settings, is_lazy=not is_eager)
+
+
+@single_threaded_blas()
+def fit_spec(source: Input, spec: Spec, settings: Settings, *, is_lazy: bool) -> Fit:
+    estimates, dataset = estimate(source, spec, settings)
+    for message in cautions(estimates):
+        warn(message)
+    return Fit(estimates, dataset, Origin(source, dataset.passes, is_lazy))

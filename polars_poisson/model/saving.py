@@ -1,0 +1,174 @@
+"""Writing a model as JSON."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_poisson.core.blocks import Array
+from polars_poisson.core.errors import FitError
+from polars_poisson.core.writing import replacing
+from polars_poisson.data.files.reading import FilePath
+from polars_poisson.data.spec import Measure, Spec
+from polars_poisson.formula.encoding import Encoding
+from polars_poisson.formula.from_polars import formula_text
+from polars_poisson.formula.syntax import quote
+from polars_poisson.inference.estimates import Covariance, Estimates
+from polars_poisson.model.groups import Groups
+from polars_poisson.model.model_file import FORMAT, VERSION, SavedModel
+from polars_poisson.model.scoring import ModelScorer, Scorer
+from polars_poisson.model.stacks import Stacked
+from polars_poisson.solver.solution import Predictor
+
+
+def checksum(model: Any) -> str:
+    return hashlib.sha256(
+        json.dumps(model, sort_keys=True, separators=(",", ":")).encode()
+    ).hexdigest()
+
+
+def _flat(array: Array | None) -> Any:
+    return None if array is None else np.ravel(array).tolist()
+
+
+def _measure(role: str, measure: Measure) -> str:
+    text = quote(measure) if isinstance(measure, str) else formula_text(measure)
+    if text is None:
+        raise FitError(
+            f"A saved model can keep only arithmetic on columns, and {role}= does more. "
+            "Make it a column with with_columns, and fit with that column's name."
+        )
+    return text
+
+
+def _spec(spec: Spec) -> dict[str, Any]:
+    formula = spec.formula
+    return {
+        "formula": formula.text,
+        "zero": spec.zero,
+        "family": spec.family,
+        "response": formula.response.text,
+        "offsets": [offset.text for offset in formula.offsets],
+        "measures": {role: _measure(role, measure) for role, measure in spec.measures.items()},
+        "variables": [
+            {"name": v.name, "kind": v.kind, "source": v.source.text, "degree": v.degree}
+            for v in formula.variables
+        ],
+        "parts": [vars(part) for part in formula.parts],
+    }
+
+
+def _common(
+    encoding: Encoding,
+    exposure: Sequence[Array],
+    events: Sequence[Array],
+    covariance: Covariance,
+    information: Array,
+) -> dict[str, Any]:
+    bases = (
+        {name: getattr(item.basis, name, None) for name in ("knots", "centres", "norms")}
+        for item in encoding.learnt
+    )
+    matrices = {"matrix": covariance.matrix, "floor": covariance.floor, "information": information}
+    return {
+        "learnt": [
+            basis | {"levels": item.labels or None}
+            for item, basis in zip(encoding.learnt, bases, strict=True)
+        ],
+        "level_exposure": list(map(_flat, exposure)),
+        "level_events": list(map(_flat, events)),
+        "covariance": {"kind": covariance.kind, "cluster": covariance.cluster}
+        | {k: _flat(m) for k, m in matrices.items()},
+    }
+
+
+def _predictor(predictor: Predictor) -> dict[str, Any]:
+    vectors = "coefficients", "free", "aliased", "separated", "alias_probe", "limit_probe"
+    design = predictor.design
+    return {name: _flat(getattr(predictor, name)) for name in vectors} | {
+        "rank": predictor.rank,
+        "derived_at": design.derived_at,
+        # Their absorbed part serves only leverage and robust errors, which need the rows.
+        "derived": [_flat(vector[: design.layout.width]) for vector in design.derived],
+        "directions": list(map(_flat, predictor.directions)),
+    }
+
+
+def _single(estimates: Estimates) -> dict[str, Any]:
+    solution, totals = estimates.solution, estimates.level_totals
+    amounts = [own.exposure for own in totals], [own.events for own in totals]
+    return _common(estimates.encoding, *amounts, estimates.covariance, solution.information) | {
+        "predictors": list(map(_predictor, solution.predictors)),
+        "statistics": {
+            name: bool(v) if name == "converged" else float(v)
+            for name, v in estimates.statistics.items()
+        },
+        "dropped": estimates.dropped,
+        "rank_is_bound": solution.rank_is_bound,
+    }
+
+
+def _stack(stack: Stacked) -> dict[str, Any]:
+    common = _common(
+        stack.encoding,
+        stack.level_exposure,
+        stack.level_events,
+        stack.covariance,
+        stack.information,
+    )
+    arrays = {
+        name: _flat(getattr(stack, name)) for name in ("members", "coefficients", "owns", "present")
+    }
+    return (
+        common
+        | arrays
+        | {"statistics": {name: _flat(v.astype(float)) for name, v in stack.statistics.items()}}
+    )
+
+
+def _key(series: pl.Series) -> dict[str, Any]:
+    dtype = series.dtype
+    names = "time_unit", "time_zone", "precision", "scale"
+    parameters = (
+        [dtype.categories.to_list()]
+        if isinstance(dtype, pl.Enum)
+        else [getattr(dtype, n) for n in names if hasattr(dtype, n)]
+    )
+    values = (series.to_physical() if dtype.is_temporal() else series).cast(pl.String).to_list()
+    return {
+        "name": series.name,
+        "dtype": type(dtype).__name__,
+        "parameters": parameters,
+        "values": values,
+    }
+
+
+def write_model(scorer: Scorer, path: FilePath) -> Path:
+    groups = (
+        Groups(scorer.spec, pl.DataFrame(), singles={0: scorer.estimates})
+        if isinstance(scorer, ModelScorer)
+        else scorer
+    )
+    assert isinstance(groups, Groups)
+    record = SavedModel.model_validate(
+        {
+            "spec": _spec(groups.spec),
+            "keys": list(map(_key, groups.table)),
+            "singles": {group: _single(estimates) for group, estimates in groups.singles.items()},
+            "stacks": list(map(_stack, groups.stacks)),
+            "failures": groups.failures,
+        }
+    )
+    model = json.loads(record.model_dump_json())
+    header = {"format": FORMAT, "format_version": VERSION, "written_by": version("polars_poisson")}
+    with replacing(Path(path)) as draft:
+        draft.write_text(
+            json.dumps(header | {"sha256": checksum(model), "model": model}) + "\n",
+            encoding="utf-8",
+        )
+    return Path(path)

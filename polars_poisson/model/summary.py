@@ -1,0 +1,179 @@
+"""The summary that a fit prints, as text and as HTML."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_poisson.core.errors import printable
+from polars_poisson.data.spec import Spec, measure_name
+from polars_poisson.data.survey import dropped_text
+from polars_poisson.inference.estimates import Estimates
+from polars_poisson.model.estimation import notes
+
+TITLES = {
+    "poisson": "Poisson regression",
+    "quasipoisson": "Quasi-Poisson regression",
+    "negbin": "Negative binomial regression",
+    "zip": "Zero-inflated Poisson regression",
+}
+_MOST_ROWS = 80
+_HIGH_DISPERSION = 1.5
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A table, whose first row is its header, between lines of text."""
+
+    above: list[str]
+    table: list[list[str]]
+    below: list[str]
+
+    def text(self) -> str:
+        table = [list(map(printable, row)) for row in self.table]
+        widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
+        rows = (
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            for row in table
+        )
+        parts = map(printable, self.above), rows, map(printable, self.below)
+        return "\n\n".join(text for lines in parts if (text := "\n".join(lines)))
+
+    def html(self) -> str:
+        def row(cells: list[str], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        body = row(self.table[0], "th") + "".join(row(cells, "td") for cells in self.table[1:])
+        above, below = ("<br>".join(map(escape, lines)) for lines in (self.above, self.below))
+        return f"<div><p>{above}</p><table>{body}</table><p>{below}</p></div>"
+
+
+def number(value: Any, digits: int = 4) -> str:
+    if value is None or value != value:
+        return ""
+    if isinstance(value, int) or 10**digits <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value:#,.{digits}g}".rstrip(".") if value else "0"
+
+
+def p_value(value: float | None) -> str:
+    return "" if value is None else "<0.0001" if value < 1e-4 else f"{value:.4f}"
+
+
+def heading(spec: Spec) -> list[str]:
+    parts = [f"{role}: {measure_name(measure)}" for role, measure in spec.measures.items()]
+    parts += [f"zero part: {spec.zero}"] if spec.zero else []
+    return [
+        f"{TITLES[spec.family]}: {' '.join(spec.formula.text.split())}",
+        *(["; ".join(parts)] if parts else []),
+    ]
+
+
+def rows_sentence(estimates: Estimates) -> str:
+    found = estimates.statistics
+    text = f"{found['nobs']:,.0f} rows"
+    if found["n_cells"] < found["nobs"] and "freq" not in estimates.spec.measures:
+        text += f", fitted as {found['n_cells']:,.0f} cell{'s' * (found['n_cells'] > 1)}"
+    return text + (
+        f"; dropped {dropped_text(dict(estimates.dropped))}" if estimates.dropped else ""
+    )
+
+
+def dispersion_advice(estimates: Estimates) -> str | None:
+    found = estimates.statistics
+    dispersion, df = found["dispersion"], max(found["df_residual"], 1)
+    # Also past what chance gives on few degrees of freedom.
+    is_high = dispersion > max(_HIGH_DISPERSION, 1 + 2 * np.sqrt(2 / df))
+    if not is_high or estimates.spec.family != "poisson" or estimates.covariance.is_robust:
+        return None
+    return (
+        f"Overdispersion: the counts vary {dispersion:.1f} times as much as Poisson counts would, so these errors "
+        f"are about {np.sqrt(dispersion):.1f} times too small. Use family='quasipoisson' or 'negbin', or vcov='HC3'."
+    )
+
+
+def _coefficient_row(row: dict[str, Any]) -> list[str]:
+    term = f"zero: {row['term']}" if row.get("component") == "zero" else row["term"]
+    if row["status"] != "ok":
+        return [term, row["status"], *[""] * 5]
+    with np.errstate(over="ignore"):
+        ratio, low, high = (
+            number(np.exp(row[name] if row[name] is not None else np.nan))
+            for name in ("estimate", "conf_low", "conf_high")
+        )
+    statistic = "" if row["statistic"] is None else f"{row['statistic']:.2f}"
+    shown = number(row["estimate"]), number(row["std_error"]), statistic, p_value(row["p_value"])
+    return [term, *shown, ratio, f"{low} to {high}" if low else ""]
+
+
+def _fit_lines(estimates: Estimates) -> list[str]:
+    found, lines = estimates.statistics, []
+    if not np.isnan(found["deviance"]):
+        lines.append(
+            f"Deviance {found['deviance']:,.4f} on {found['df_residual']:,.0f} df; "
+            f"null {found['null_deviance']:,.4f} on {found['df_null']:,.0f} df"
+        )
+    labels = {
+        "dispersion": "Dispersion (Pearson / df)",
+        "log_lik": "log-likelihood",
+        "aic": "AIC",
+        "bic": "BIC",
+    }
+    parts = [
+        f"{label} {found[name]:,.3f}" for name, label in labels.items() if not np.isnan(found[name])
+    ]
+    if np.isfinite(found["theta"]):
+        lines.append(
+            f"Theta {number(found['theta'])} (standard error {number(found['theta_std_error'])})"
+        )
+    return [*lines, (text := "; ".join(parts))[:1].upper() + text[1:]]
+
+
+def more_rows(hidden: int, verb: str) -> list[str]:
+    return [f"... and {hidden:,} more: see {verb}()."] if hidden > 0 else []
+
+
+def of_fit(estimates: Estimates, tidy: pl.DataFrame) -> Summary:
+    encoding, robust = estimates.encoding, estimates.covariance.is_robust
+    above = [
+        *heading(estimates.spec),
+        rows_sentence(estimates) + (f"; {estimates.covariance.label} errors" * robust),
+    ]
+    if absorbed := [encoding.learnt[i] for i in encoding.parts[0].absorbed]:
+        above.append(
+            "Absorbed: "
+            + ", ".join(f"{item.variable.name} ({item.size:,} levels)" for item in absorbed)
+        )
+    statistic = "z" if np.isinf(estimates.degrees) else "t"
+    header = ["term", "estimate", "std_error", statistic, "p_value", "exp(estimate)", "95% limits"]
+    table = [header, *map(_coefficient_row, tidy.head(_MOST_ROWS).iter_rows(named=True))]
+    advice = dispersion_advice(estimates)
+    below = [
+        *more_rows(tidy.height - _MOST_ROWS, "tidy"),
+        *_fit_lines(estimates),
+        *notes(estimates),
+    ]
+    return Summary(above, table, [*below, advice] if advice else below)
+
+
+def of_groups(spec: Spec, keys: tuple[str, ...], glance: pl.DataFrame) -> Summary:
+    failed = glance.height - int(glance["converged"].sum())
+    above = [
+        *heading(spec),
+        f"{glance.height:,} groups by {', '.join(keys)}" + f"; {failed:,} failed" * bool(failed),
+    ]
+    names = ["nobs", "deviance", "df_residual", "dispersion", "aic"]
+    table = [[*keys, *names, "message"]]
+    for row in glance.head(20).iter_rows(named=True):
+        table.append(
+            [
+                *(str(row[key]) for key in keys),
+                *(number(row[name]) for name in names),
+                (row["message"] or "")[:60],
+            ]
+        )
+    return Summary(
+        above, table, more_rows(glance.height - 20, "glance") or ["The coefficients are in tidy()."]
+    )
