@@ -1,0 +1,1 @@
+"""Crosstabs, person-time, rates and distributions."""

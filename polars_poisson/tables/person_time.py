@@ -1,0 +1,266 @@
+"""From a row per person to events and time at risk by band."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime
+from typing import Any, Literal
+
+import numpy as np
+import polars as pl
+
+from polars_poisson.core.blocks import Array, Scatter, floats, scaled
+from polars_poisson.core.columns import Names, as_names, column, refuse_overwrite, require_columns
+from polars_poisson.core.errors import DataError, UsageError, check_choice, listing
+from polars_poisson.data import rules
+from polars_poisson.data.counting import Amount, Tally, check_cell_count, report_failures
+from polars_poisson.data.groups import group_ids
+from polars_poisson.data.sources import Data, Frame, as_frame, like, schema_of
+from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
+from polars_poisson.formula.expressions import band_labels
+from polars_poisson.formula.syntax import number_text
+from polars_poisson.tables import lexis
+from polars_poisson.tables.crosstabs import frequency
+
+DAYS = {"years": 365.25, "months": 365.25 / 12, "weeks": 7.0, "days": 1.0, "hours": 1 / 24}
+_IN_ORDER = rules.Rule("at or after entry", lambda leave, entry: leave < entry)
+_EVENTS = (rules.NOT_NULL, *rules.AMOUNT, rules.whole("An event is 0 or 1, or a count."))
+
+
+def _time(measure: Measure, schema: pl.Schema) -> tuple[Amount, bool]:
+    """A time as a number, in days for a date, and whether it was one."""
+    require_columns(measure_columns(measure), schema)
+    name, values = measure_name(measure), measure_expr(measure)
+    dtype = schema_of(pl.LazyFrame(schema=schema).select(values)).dtypes()[0]
+    if dtype == pl.Date:
+        return Amount(name, values.to_physical(), pl.Int32()), True
+    if isinstance(dtype, pl.Datetime):
+        return Amount(name, values.dt.epoch("us") / 86_400e6, pl.Float64()), True
+    return Amount.of(measure, schema), False
+
+
+@dataclass(frozen=True)
+class _Bands:
+    """One time scale. `edges` are in the units of the times, and `lows` in the user's."""
+
+    name: str
+    edges: Array
+    labels: pl.Series
+    lows: pl.Series
+
+    @classmethod
+    def of(
+        cls, name: str, breaks: Sequence[Any], unit: float, *, calendar: bool, zone: str | None
+    ) -> "_Bands":
+        points = list(breaks)
+        if not points or any(
+            isinstance(point, date) != calendar or isinstance(point, str) for point in points
+        ):
+            wanted = "dates, or else give the scale an origin=" if calendar else "numbers"
+            raise UsageError(f"The breaks of {name!r} must be {wanted}.")
+        if calendar:
+            moments = pl.Series(
+                [p if isinstance(p, datetime) else datetime(p.year, p.month, p.day) for p in points]
+            )
+            placed = (
+                moments
+                if getattr(points[0], "tzinfo", None)
+                else moments.dt.replace_time_zone(zone)
+            )
+            edges = (placed.dt.epoch("us") / 86_400e6).to_numpy()
+            lows = (
+                moments.dt.year()
+                + (moments.dt.ordinal_day() - 1) / (365 + moments.dt.is_leap_year().cast(int))
+            ).to_numpy()
+            yearly = (moments == moments.dt.truncate("1y")).all()
+            names = band_labels(
+                [str(p.year if yearly else p) for p in points], "-" if yearly else " to "
+            )
+        else:
+            lows = np.array(points, float)
+            edges, names = lows * unit, band_labels([number_text(float(point)) for point in points])
+        if not (np.isfinite(edges).all() and (np.diff(edges) > 0).all()):
+            raise UsageError(
+                f"The breaks of {name!r} must be finite and increasing. Open bands at both ends are added."
+            )
+        return cls(
+            name,
+            edges,
+            pl.Series(name, names, pl.Enum(names)),
+            pl.Series(f"{name}_low", np.r_[-np.inf, lows]),
+        )
+
+
+@dataclass(frozen=True)
+class _Splitter:
+    by: tuple[str, ...]
+    bands: list[_Bands]
+    closed: str
+    unit: float
+    aggregate: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(bands.labels) for bands in self.bands)
+
+    def __call__(self, people: pl.DataFrame) -> pl.DataFrame:
+        entry, leave, events = (
+            floats(people[f"<{name}>"].to_numpy()) for name in ("entry", "exit", "event")
+        )
+        freq = floats(people["<freq>"].to_numpy()) if "<freq>" in people else None
+        origins = (floats(people[f"<origin{k}>"].to_numpy()) for k in range(len(self.bands)))
+        scales = [
+            lexis.Scale(bands.edges, origin)
+            for bands, origin in zip(self.bands, origins, strict=True)
+        ]
+        ends, size = lexis.exit_cells(entry, leave, scales, self.closed), math.prod(self.shape)
+        ids, groups = np.arange(people.height), people.height
+        if self.aggregate and people.height:
+            ids, groups = (
+                group_ids(people, self.by) if self.by else (np.zeros(people.height, np.intp), 1)
+            )
+        first = ids.astype(np.intp) * size
+        places, times = [first + ends], [np.zeros(people.height)]
+        tabled, time = groups * size <= 4 * people.height, np.zeros(0)
+        if tabled:
+            time = np.zeros(groups * size)
+        for person, cell, length in lexis.split(entry, leave, scales):
+            at, length = (
+                first.take(person) + cell,
+                scaled(length, None if freq is None else freq.take(person)),
+            )
+            if tabled:
+                time += Scatter(at, len(time))(length)
+            else:
+                places.append(at)
+                times.append(length)
+        keys, ended = np.arange(len(time)), places[0]
+        if not tabled:
+            keys, numbers = np.unique(np.concatenate(places), return_inverse=True)
+            time, ended = (
+                Scatter(numbers, len(keys))(np.concatenate(times)),
+                numbers[: people.height],
+            )
+        events = Scatter(ended, len(keys))(scaled(events, freq))
+        filled, member = np.flatnonzero((time > 0) | (events > 0)), np.zeros(groups, np.intp)
+        member[ids] = np.arange(people.height)
+        group, cell = np.divmod(keys[filled], size)
+        totals = {
+            "<cell>": cell,
+            "events": events[filled].astype(np.int64),
+            "time": time[filled] / self.unit,
+        }
+        return pl.DataFrame(
+            [*(people[name].gather(member[group]) for name in self.by), *pl.DataFrame(totals)]
+        )
+
+    def labelled(self, cells: pl.DataFrame) -> pl.DataFrame:
+        places = np.unravel_index(cells["<cell>"].to_numpy(), self.shape) if self.bands else ()
+        bands = (
+            own.gather(at)
+            for b, at in zip(self.bands, places, strict=True)
+            for own in (b.labels, b.lows)
+        )
+        return pl.DataFrame(
+            [*(cells[name] for name in self.by), *bands, cells["events"], cells["time"]]
+        )
+
+
+def person_time(
+    data: Data,
+    entry: Measure,
+    exit: Measure,
+    event: Measure,
+    *,
+    breaks: Mapping[str, Sequence[float] | Sequence[date]],
+    origin: Mapping[str, Measure] | None = None,
+    by: Names = (),
+    unit: Literal["years", "months", "weeks", "days", "hours"] = "years",
+    closed: Literal["right", "left"] = "right",
+    aggregate: bool = True,
+    freq: Measure | None = None,
+) -> Frame:
+    """Split follow-up on one or more time scales, and sum events and time by band.
+
+    Gives `by`, each scale's band and its lower end, `events` and `time`. Time outside the breaks
+    goes to open bands at either end, so totals are kept. A LazyFrame stays lazy.
+
+    Parameters
+    ----------
+    entry, exit
+        Both numbers, or both dates.
+    breaks, origin
+        Per scale, its breaks and the column where it reads zero: `origin={"age": "birth"}`.
+        A scale without an origin is the time itself, such as the calendar.
+    unit
+        With dates, the unit of `time` and of numeric breaks. A year is 365.25 days.
+    closed
+        With `"right"`, an event on a break belongs to the band that it ends.
+    aggregate
+        With False, a row per person and band, in input order.
+
+    Examples
+    --------
+    >>> people = pl.DataFrame({"start": [38.0], "stop": [52.0], "died": [1]})
+    >>> split = people.xtab.person_time("start", "stop", "died", breaks={"age": [40, 50]})
+    >>> split.select("age", "events", "time").rows()
+    [('<40', 0, 2.0), ('40-50', 0, 10.0), ('50+', 1, 2.0)]
+    """
+    check_choice("unit", unit, DAYS)
+    check_choice("closed", closed, ("right", "left"))
+    keys, origin = as_names(by), origin or {}
+    if not isinstance(breaks, Mapping) or not set(origin) <= set(breaks):
+        raise UsageError(
+            "breaks= maps each time scale to its breaks, and origin= some of those scales to a column."
+        )
+    frame = as_frame(data, [*keys, *measure_columns(entry, exit, event, freq, *origin.values())])
+    require_columns(keys, schema := schema_of(frame))
+    added = as_names([*(name + end for name in breaks for end in ("", "_low")), "events", "time"])
+    refuse_overwrite(keys, added, "Rename it, or the time scale.")
+    measures = {"entry": entry, "exit": exit} | {
+        f"origin{k}": origin[name] for k, name in enumerate(breaks) if name in origin
+    }
+    found = {slot: _time(measure, schema) for slot, measure in measures.items()}
+    times, dated = {slot: amount for slot, (amount, _) in found.items()}, found["entry"][1]
+    if any(is_date != dated for _, is_date in found.values()):
+        raise DataError(
+            f"{listing(amount.name for amount in times.values())} must be all dates or all numbers."
+        )
+    length = DAYS[unit] if dated else 1.0
+    zone = getattr(schema.get(measure_name(entry)), "time_zone", None)
+    bands = [
+        _Bands.of(name, own, length, calendar=dated and name not in origin, zone=zone)
+        for name, own in breaks.items()
+    ]
+    check_cell_count({own.name: len(own.labels) for own in bands})
+    splitter, events = _Splitter(keys, bands, closed, length, aggregate), Amount.of(event, schema)
+    count, required = frequency(freq, schema, whole=True)
+    required += events.must_be(_EVENTS) + times["exit"].must_be([_IN_ORDER], times["entry"].values)
+    required += [
+        r for amount in times.values() for r in amount.must_be([rules.NOT_NULL, rules.FINITE])
+    ]
+    inputs = {f"origin{k}": pl.lit(0.0) for k in range(len(bands))} | {
+        slot: amount.values for slot, amount in times.items()
+    }
+    inputs |= {"event": events.values, "bad": pl.any_horizontal(r.broken for r in required)} | (
+        {} if count is None else {"freq": count}
+    )
+    people = frame.lazy().select(
+        *map(column, keys), *(value.alias(f"<{slot}>") for slot, value in inputs.items())
+    )
+
+    def split(batch: pl.DataFrame) -> pl.DataFrame:
+        if batch["<bad>"].any():
+            report_failures(frame.lazy(), required)
+        return splitter(batch) if aggregate else splitter.labelled(splitter(batch))
+
+    pieces = people.map_batches(
+        split, schema=split(pl.DataFrame(schema=schema_of(people))).schema, streamable=True
+    )
+    sums = {"events": pl.col("events"), "time": pl.col("time")}
+    return like(
+        frame,
+        Tally((*keys, "<cell>"), sums).query(pieces, splitter.labelled).lazy()
+        if aggregate
+        else pieces,
+    )

@@ -1,0 +1,198 @@
+"""Counts over time at risk, and their ratios, without a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import polars as pl
+import scipy
+
+from polars_poisson.core.blocks import Array, floats
+from polars_poisson.core.columns import Names, as_names, output, require_columns, with_keys
+from polars_poisson.core.errors import DataError, check_conf_level, check_per, suggestion
+from polars_poisson.core.levels import label, labels
+from polars_poisson.data import rules
+from polars_poisson.data.counting import Amount, Tally, check_cell_count
+from polars_poisson.data.groups import group_ids
+from polars_poisson.data.sources import Data, Frame, as_frame, collect, schema_of
+from polars_poisson.data.spec import Measure, measure_columns
+from polars_poisson.tables.crosstabs import WHOLE_COUNTS, frequency, times
+from polars_poisson.tables.odds import ratio_columns
+
+COUNTS = (*rules.AMOUNT, WHOLE_COUNTS)
+Finish = Callable[[pl.DataFrame, Array, Array, Array], pl.DataFrame]
+"""Takes the keys of the cells, and their events, exposure and numbers of dropped rows."""
+
+
+def events_and_exposure(
+    data: Data,
+    count: Measure,
+    exposure: Measure,
+    keys: tuple[str, ...],
+    freq: Measure | None,
+    finish: Finish,
+) -> Frame:
+    """Totals by key. A row that lacks either its count or its exposure gives neither."""
+    frame = as_frame(data, [*keys, *measure_columns(count, exposure, freq)])
+    require_columns(keys, schema := schema_of(frame))
+    events, time = Amount.of(count, schema), Amount.of(exposure, schema)
+    rows, required = frequency(freq, schema, whole=True)
+    required += events.must_be(COUNTS) + time.must_be(rules.EXPOSURE, events.values)
+    whole = events.values.is_not_null() & time.values.is_not_null()
+    sums = {
+        "<events>": times(pl.when(whole).then(events.values), rows),
+        "<exposure>": times(pl.when(whole).then(time.values), rows),
+        "<dropped>": ~whole,
+    }
+
+    def finished(cells: pl.DataFrame) -> pl.DataFrame:
+        observed, at_risk, dropped = (floats(cells[name].to_numpy()) for name in sums)
+        with np.errstate(all="ignore"):
+            return finish(cells.drop(*sums), observed, at_risk, dropped)
+
+    return Tally(keys, sums, required).query(frame, finished)
+
+
+def exact_limits(events: Array, conf_level: float) -> tuple[Array, Array]:
+    """Garwood's (1936) limits for a Poisson mean."""
+    tail = (1 - conf_level) / 2
+    low = np.where(events > 0, scipy.special.gammaincinv(events, tail), 0.0)
+    return low, scipy.special.gammainccinv(events + 1, tail)
+
+
+def positive(values: Array) -> Array:
+    return np.where(values > 0, values, np.nan)
+
+
+def rates(
+    data: Data,
+    count: Measure,
+    exposure: Measure,
+    *,
+    by: Names = (),
+    per: float = 1,
+    conf_level: float = 0.95,
+    freq: Measure | None = None,
+) -> Frame:
+    """Events per `per` units of exposure, with exact limits. A LazyFrame stays lazy.
+
+    Examples
+    --------
+    >>> by_age = valve.poisson.rates("Deaths", "TimeAtRisk", by="Age", per=1000)
+    >>> by_age.select("Age", pl.col("rate", "conf_high").round(2)).rows()
+    [('<55', 1.5, 3.49), ('55+', 5.22, 8.48)]
+    """
+    check_per(per)
+    check_conf_level(conf_level)
+
+    def finish(keys: pl.DataFrame, events: Array, time: Array, dropped: Array) -> pl.DataFrame:
+        rate, low, high = (
+            per * value / positive(time) for value in (events, *exact_limits(events, conf_level))
+        )
+        return with_keys(
+            keys,
+            output(
+                events=events,
+                exposure=time,
+                rate=rate,
+                conf_low=low,
+                conf_high=high,
+                n_dropped=dropped,
+            ),
+        )
+
+    return events_and_exposure(data, count, exposure, as_names(by), freq, finish)
+
+
+def as_grid(
+    keys: pl.DataFrame, rows: tuple[str, ...], columns: tuple[str, ...], *amounts: Array
+) -> tuple[Any, ...]:
+    """The keys of the rows and of the columns, then each amount as a matrix."""
+    ids, sides = [], []
+    for names in (rows, columns):
+        own = (
+            group_ids(keys, names)[0]
+            if names and keys.height
+            else np.zeros(len(amounts[0]), np.intp)
+        )
+        ids.append(own)
+        sides.append(
+            keys[np.unique(own, return_index=True)[1], list(names)] if names else pl.DataFrame()
+        )
+    shape = tuple(int(own.max()) + 1 if len(own) else 0 for own in ids)
+    check_cell_count({" and ".join(rows + columns): shape[0] * shape[1]})
+    grids = [np.zeros(shape) for _ in amounts]
+    for grid, amount in zip(grids, amounts, strict=True):
+        grid[tuple(ids)] = amount
+    return *sides, *grids
+
+
+def _exact_ratios(a: Array, t: Array, b: float, u: float, conf_level: float) -> dict[str, Array]:
+    """Given their sum, one count is binomial."""
+    tail, known = (1 - conf_level) / 2, (a + b > 0) & (t * u > 0)
+    low = np.where(a > 0, scipy.special.betaincinv(a, b + 1, tail), 0.0)
+    high = np.where(b > 0, scipy.special.betainccinv(a + 1, b, tail), 1.0)
+    tests = (
+        scipy.stats.binomtest(int(k), int(k + b), s / (s + u)).pvalue if ok else np.nan
+        for k, s, ok in zip(a, t, known, strict=True)
+    )
+    odds = {"estimate": a / b, "conf_low": low / (1 - low), "conf_high": high / (1 - high)}
+    return {name: np.where(known, value * u / t, np.nan) for name, value in odds.items()} | {
+        "p_value": np.fromiter(tests, float)
+    }
+
+
+def rate_ratios(
+    data: Data,
+    count: Measure,
+    exposure: Measure,
+    factor: str,
+    *,
+    strata: Names = None,
+    reference: Any = None,
+    conf_level: float = 0.95,
+    freq: Measure | None = None,
+) -> pl.DataFrame:
+    """Each level's rate over that of the first level, or of `reference`.
+
+    Crude ratios have the exact limits and test of R's `poisson.test`. With `strata` they are
+    Mantel-Haenszel's, with the variance of Greenland and Robins (1985).
+    """
+    check_conf_level(conf_level)
+    layers = as_names(strata)
+
+    def finish(keys: pl.DataFrame, *amounts: Array) -> pl.DataFrame:
+        sides, _, events, time, dropped = as_grid(keys, (factor,), layers, *amounts)
+        levels = labels(sides[factor])
+        if len(levels) < 2:
+            nothing = ratio_columns(*[np.zeros(0)] * 3, conf_level)  # type: ignore[call-arg]
+            return output(level=[], versus=[], **nothing, n_dropped=[])
+        if reference is not None and label(reference) not in levels:
+            raise DataError(
+                f"{factor!r} has no level {reference!r}. {suggestion(label(reference), levels.drop_nulls())}"
+            )
+        base = 0 if reference is None else levels.to_list().index(label(reference))
+        others = np.delete(np.arange(len(levels)), base)
+        a, t, b, u = events[others], time[others], events[base], time[base]
+        if layers:
+            both = np.where(t + u > 0, t + u, 1)
+            top, bottom = (a * u / both).sum(axis=1), (b * t / both).sum(axis=1)
+            numbers = ratio_columns(
+                top, bottom, ((a + b) * t * u / both**2).sum(axis=1) / (top * bottom), conf_level
+            )
+        else:
+            numbers = _exact_ratios(a[:, 0], t[:, 0], b[0], u[0], conf_level)
+        lost = dropped.sum(axis=1)
+        return output(
+            level=levels[others],
+            versus=levels[[base] * len(others)],
+            **numbers,
+            n_dropped=lost[others] + lost[base],
+        )
+
+    result = collect(
+        events_and_exposure(data, count, exposure, as_names([factor, *layers]), freq, finish)
+    )
+    if result.is_empty():
+        raise DataError(f"{factor!r} has fewer than two levels.")
+    return result

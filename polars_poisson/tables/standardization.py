@@ -1,0 +1,141 @@
+"""Rates that are comparable between groups whose strata differ in size."""
+
+from typing import Literal
+
+import numpy as np
+import polars as pl
+import scipy
+
+from polars_poisson.core.blocks import Array, floats
+from polars_poisson.core.columns import Names, as_names, column, output, with_keys
+from polars_poisson.core.errors import (
+    DataError,
+    UsageError,
+    check_choice,
+    check_conf_level,
+    check_per,
+    listing,
+    warn,
+)
+from polars_poisson.data import rules
+from polars_poisson.data.counting import Amount
+from polars_poisson.data.groups import find_groups
+from polars_poisson.data.sources import Data, Frame, as_frame, collect
+from polars_poisson.data.spec import Measure
+from polars_poisson.tables.rates import as_grid, events_and_exposure, exact_limits, positive
+
+
+def _standard_values(standard: Data, strata: pl.DataFrame, name: str, used: Array) -> Array:
+    """The standard's `weight` or `rate` for each stratum of the data."""
+    table = collect(as_frame(standard))
+    if missing := [own for own in (*strata.columns, name) if own not in table]:
+        raise DataError(f"The standard lacks the column {listing(missing)}.")
+    rules.failures(
+        table, Amount.of(name, table.schema).must_be([rules.NOT_NULL, *rules.AMOUNT])
+    ).raise_if_any()
+    keys, values = (
+        table.select(map(column, strata.columns)),
+        floats(table[name].cast(pl.Float64).to_numpy()),
+    )
+    if keys.is_duplicated().any():
+        raise DataError(
+            f"The standard has the stratum {listing(keys.filter(keys.is_duplicated()).row(0))} twice."
+        )
+    at = find_groups(strata, keys)
+    if len(lacking := np.flatnonzero((at < 0) & used)):
+        raise DataError(
+            f"The standard lacks the stratum {listing(strata.row(int(lacking[0])))} of {listing(strata.columns)}."
+        )
+    if name == "weight" and len(extra := np.setdiff1d(np.flatnonzero(values), at)):
+        raise DataError(
+            f"The data has no rows in the standard's stratum {listing(keys.row(int(extra[0])))}, so its rate is "
+            "unknown. Filter the standard to the strata that were observed."
+        )
+    return np.where(at < 0, 0.0, np.r_[values, 0.0][at])
+
+
+def _direct(
+    events: Array, time: Array, weights: Array, conf_level: float
+) -> tuple[Array, Array, Array]:
+    """With the gamma limits of Fay and Feuer (1997)."""
+    each_event = np.where(weights > 0, weights / weights.sum() / positive(time), 0.0)
+    rate, variance = (each_event * events).sum(axis=1), (each_event**2 * events).sum(axis=1)
+    if np.isnan(rate).any():
+        warn(
+            "Some standardised rates are null: their group has no exposure in a stratum. Merge strata, or use method='indirect'."
+        )
+    largest, tail = each_event.max(axis=1), (1 - conf_level) / 2
+    low = np.where(
+        rate == 0, 0.0, scipy.special.gammaincinv(rate**2 / variance, tail) * variance / rate
+    )
+    more, wider = rate + largest, variance + largest**2
+    return rate, low, scipy.special.gammainccinv(more**2 / wider, tail) * wider / more
+
+
+def standardize(
+    data: Data,
+    count: Measure,
+    exposure: Measure,
+    *,
+    strata: Names,
+    by: Names = (),
+    standard: Data | None = None,
+    method: Literal["direct", "indirect"] = "direct",
+    per: float = 1,
+    conf_level: float = 0.95,
+    freq: Measure | None = None,
+) -> Frame:
+    """Directly standardised rates, or standardised mortality ratios. A LazyFrame stays lazy.
+
+    Parameters
+    ----------
+    standard
+        A frame of the strata with `weight` (direct) or `rate` (indirect). By default the pooled
+        data.
+    per
+        Rates, in the result and in `standard`, are per this many units of exposure.
+
+    Examples
+    --------
+    >>> adjusted = valve.poisson.standardize("Deaths", "TimeAtRisk", strata="Age", by="ValveType", per=1000)
+    >>> adjusted["rate"].round(2).to_list()
+    [4.02, 2.86]
+    """
+    check_choice("method", method, ("direct", "indirect"))
+    check_per(per)
+    check_conf_level(conf_level)
+    groups, layers = as_names(by), as_names(strata)
+    if not layers:
+        raise UsageError("strata= must name one or more columns, such as an age band.")
+
+    def finish(keys: pl.DataFrame, *amounts: Array) -> pl.DataFrame:
+        rows, columns, events, time, dropped = as_grid(keys, groups, layers, *amounts)
+        pooled, is_direct = time.sum(axis=0), method == "direct"
+        if standard is not None and keys.height:
+            values = (
+                _standard_values(standard, columns, "weight" if is_direct else "rate", pooled > 0)
+                / per
+            )
+        else:
+            values = pooled if is_direct else np.nan_to_num(events.sum(axis=0) / pooled)
+        if is_direct:
+            found = _direct(events, time, values, conf_level) if keys.height else [np.zeros(0)] * 3
+            numbers = {
+                name: per * own
+                for name, own in zip(("rate", "conf_low", "conf_high"), found, strict=True)
+            }
+        else:
+            observed, expected = events.sum(axis=1), time @ values
+            smr, low, high = (
+                own / positive(expected) for own in (observed, *exact_limits(observed, conf_level))
+            )
+            numbers = {
+                "observed": observed,
+                "expected": expected,
+                "smr": smr,
+                "conf_low": low,
+                "conf_high": high,
+            }
+        return with_keys(rows, output(**numbers, n_dropped=dropped.sum(axis=1)))
+
+    return events_and_exposure(data, count, exposure, as_names([*groups, *layers]), freq, finish)
