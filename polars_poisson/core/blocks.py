@@ -57,7 +57,7 @@ class Block:
 
     def take(self, rows: slice | Array) -> "Block":
         def pick(array: Array) -> Array:
-            return array[rows] if isinstance(rows, slice) else array.take(rows)
+            return array[rows] if isinstance(rows, slice) else look_up(array, rows)
 
         measures: list[Any] = [getattr(self, name) for name in _MEASURES]
         measures = [None if array is None else pick(array) for array in measures]
@@ -148,7 +148,20 @@ def or_ones(array: Array | None, like: Array) -> Array:
 
 def total(array: Array, weights: Array | None = None) -> Any:
     """The weighted sum along the last axis."""
-    return array.sum(axis=-1) if weights is None else np.vecdot(array, weights)
+    if weights is None:
+        return array.sum(axis=-1)
+    # Of NumPy's products, only `dot` releases the GIL when its result is small.
+    return np.dot(array, weights) if weights.ndim == 1 else np.vecdot(array, weights)
+
+
+def times_vector(matrix: Array, weights: Array) -> Any:
+    """A matrix times a vector, or each of a stack of matrices times its own."""
+    return total(matrix, weights if weights.ndim == 1 else weights[..., None, :])
+
+
+def look_up(table: Array, codes: Array) -> Array:
+    """`table[codes]` for codes that are known to be in range, without the cost of checking."""
+    return table.take(codes, mode="clip")
 
 
 def joint_codes(codes: Sequence[Array], sizes: Sequence[int]) -> Array:
@@ -172,7 +185,7 @@ class Scatter:
     def __call__(self, weights: Array, columns: Array | None = None) -> Array:
         """Sum `weights` by code, or `weights` times each column of a row-major matrix."""
         length = len(self.codes)
-        if length < 8_192 and columns is None:
+        if columns is None and not 8_192 <= length <= len(_ONES):
             return floats(np.bincount(self.codes, weights, self.size))
         if self._matrix is None:
             starts, ones = _unit_columns(length)

@@ -50,7 +50,9 @@ class PoissonWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the first line of the caller's own code."""
     frame, level = currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("polars_poisson"):
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("polars_poisson", "contextlib")
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, PoissonWarning, stacklevel=level)
 

@@ -17,6 +17,9 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 WORKERS: int = pl.thread_pool_size()
+# glibc keeps freed memory only up to twice the largest block yet freed. Until one has been, it
+# hands back, and faults in again, the temporaries of every block.
+np.empty(30 * 2**20, np.uint8)
 _worker = threading.local()
 _pool = ThreadPoolExecutor(WORKERS, "polars_poisson", lambda: setattr(_worker, "inside", True))
 
@@ -54,7 +57,7 @@ def each(function: Callable[[S], T], items: Sequence[S]) -> list[T]:
         with np.errstate(all="ignore"):
             return function(item)
 
-    if len(items) < 2 or hasattr(_worker, "inside"):
+    if min(len(items), WORKERS) < 2 or hasattr(_worker, "inside"):
         return [quietly(item) for item in items]
     with single_threaded_blas():
         return list(_pool.map(quietly, items))

@@ -258,7 +258,7 @@ def _plainly_valid(values: Array, limits: tuple[rules.Rule, ...]) -> bool:
     """A screen that costs far less than the rules, which run only where it fails."""
     is_float = values.dtype.kind == "f"
     with np.errstate(all="ignore"):
-        if is_float and not np.isfinite(values @ values):
+        if is_float and not np.isfinite(np.dot(values, values)):
             return False
     if limits == (rules.FINITE,):
         return True

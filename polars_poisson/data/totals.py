@@ -116,11 +116,14 @@ def imprint(batch: Batch, factors: int, numbers: int) -> Array:
         for table, codes in zip(noise, block.codes, strict=False):
             mark += table.take(codes)
         mark *= mark
-        plain = [mark @ values for values in sums.values()]
+        plain = [total(mark, values) for values in sums.values()]
         mark *= sums["count"] + sums["y"]
         values = list(map(floats, block.values[:numbers]))
         return np.array(
-            [plain + [x @ mark for x in values], plain + [np.abs(x) @ mark for x in values]]
+            [
+                plain + [total(x, mark) for x in values],
+                plain + [total(np.abs(x), mark) for x in values],
+            ]
         )
 
     return fold(kernel, batch.block.split())

@@ -36,7 +36,7 @@ def _table(solution: Solution, keys: Array, size: int, block: Block) -> Array:
 
 
 def _square(table: Array) -> tuple[Array, int]:
-    return table[:-1] @ table[:-1].T, int(np.count_nonzero(table[-1]))
+    return np.dot(table[:-1], table[:-1].T), int(np.count_nonzero(table[-1]))
 
 
 def _keys(ways: Sequence[int], sizes: Sequence[int], block: Block) -> Array:

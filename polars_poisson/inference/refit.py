@@ -34,7 +34,7 @@ def problem_of(dataset: Dataset, source: Source, *, sum_coded: bool = False) -> 
     )
     # The last step is still taken, so the coefficients are far closer than this. It bounds the
     # relative error of the information matrix, which is from the start of that step.
-    precision = Precision(1e-9 if rows <= _CHEAP_PASS_ROWS else 2e-7)
+    precision = Precision(1e-9 if rows <= _CHEAP_PASS_ROWS else 1e-6)
     rate, mean = totals.events / totals.exposure, totals.events / rows
     return Problem(source, dataset.spec.family, tuple(designs), rate, mean, precision)
 

@@ -44,7 +44,7 @@ from polars_poisson.solver.stacked import solve_stack
 
 # Past these a group is as quick to fit by itself, with factors kept as codes.
 _MAX_WIDTH, _MAX_VALUES = 64, 100_000
-_CHUNK_VALUES = 200_000
+_CHUNK_VALUES = 800_000
 
 
 def _dense_design(encoding: Encoding) -> Design:
@@ -323,9 +323,9 @@ def fit_stacked(spec: Spec, settings: Settings, batch: Batch, runs: Runs) -> Sta
         return None
     small = small[np.argsort(runs.sizes[small], kind="stable")]
     # A chunk ends where it is full, or where its padding would double.
-    labels = (np.maximum(runs.sizes[small], width) * (width + 2)).cumsum() // (
-        2 * _CHUNK_VALUES
-    ) + np.log2(runs.sizes[small]).astype(int)
+    labels = (
+        np.maximum(runs.sizes[small], width) * (width + 2)
+    ).cumsum() // _CHUNK_VALUES + np.log2(runs.sizes[small]).astype(int)
     chunks = np.split(small, np.flatnonzero(np.diff(labels)) + 1)
     kernel = partial(
         _fit_chunk, spec, encoding, _dense_design(encoding), settings, encode(encoding, batch), runs

@@ -3,9 +3,11 @@
 The design's first column is the constant. It helps to condition the others, and is never free.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +19,13 @@ from polars_poisson.core.blocks import (
     Source,
     floats,
     join_blocks,
-    or_ones,
+    look_up,
+    BLOCK_ROWS,
     scaled,
     total,
 )
 from polars_poisson.core.parallel import Largest, each, fold
-from polars_poisson.solver.design import Design
+from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.families import POISSON, count_mean
 from polars_poisson.solver.level_graph import Connections, connections
 from polars_poisson.solver.level_system import WITHIN_FLOOR, Effort, LevelSystem, Weigh
@@ -33,6 +36,7 @@ from polars_poisson.solver.rank import Rows, span
 from polars_poisson.solver.solution import Predictor, Solution
 
 _TIGHT = 1e-10
+_TRUSTED_STEPS = 5
 
 
 def _listed(block: Block) -> list[Block]:
@@ -71,13 +75,16 @@ class _Objective:
         if not (loss <= ceiling and np.isfinite(loss)):
             return Point(loss, position)
         step, solved = system.with_columns.solve(system.right, self.tolerance)
-        move = design.to_model(step)
-        fall, rise = fold(partial(_movement, self.plain, move), self.block.split()).value
-        change, self.steps = max(fall, rise), self.steps + 1
+        self.steps += 1
+        if self.steps > _TRUSTED_STEPS or self.effort.explicit:
+            change = self._watched(design.to_model(step))
+        else:  # A bound will do, with a column's extent put at four times its typical size.
+            typical = np.sqrt(system.gram.diagonal() / system.gram[0, 0])
+            change = 4 * np.abs(step[: len(typical)]) @ typical
+            change += sum(np.abs(step[effects]).max() for effects in design.layout.effects)
         # Early steps need little accuracy. One that will not shrink may be a separating one.
-        self.tolerance = 1e-6 if self.steps > 6 else float(np.clip(change / 30, 1e-3, 3e-2))
-        if fall > 0.3 and rise < fall / 100:
-            self.direction = self._separating(move / fall, rise / fall)
+        early = float(np.clip(change / 30, 1e-3, 3e-2))
+        self.tolerance = 1e-6 if self.steps > _TRUSTED_STEPS else early
         return Point(
             loss=loss,
             step=step,
@@ -88,6 +95,13 @@ class _Objective:
             information=system,
             halt=self.direction is not None,
         )
+
+    def _watched(self, move: Array) -> float:
+        """How far a step moves the rows. One that only lowers rows without events is tested."""
+        fall, rise = fold(partial(_movement, self.plain, move), self.block.split()).value
+        if fall > 0.3 and rise < fall / 100:
+            self.direction = self._separating(move / fall, rise / fall)
+        return float(max(fall, rise))
 
     def _separating(self, move: Array, rise: float) -> Array | None:
         """Make a step exactly zero on the rows that it hardly moves, and see what is left."""
@@ -122,10 +136,19 @@ def _unfelt(block: Block, predictor: Predictor, vector: Array, effort: Effort) -
     return vector
 
 
-def _within(system: LevelSystem, weigh: Weigh) -> tuple[Design, Array, Array, Array]:
-    """Remove the factors from the columns. Gives their design, Gram, free mask and null space."""
+class _Within(NamedTuple):
+    """Columns with the factors removed. `keep` marks those that are left with anything."""
+
+    design: Design
+    gram: Array
+    keep: Array
+    null: Array
+    extra: Any
+
+
+def _within(system: LevelSystem, weigh: Weigh) -> _Within:
     design, free, reduced = system.design, system.free, system.effects_only
-    tolerance = _TIGHT if system.effort.explicit else 1e-8
+    tolerance = _TIGHT if system.effort.explicit or len(system.block) < 100_000 else 1e-7
     solve = partial(reduced.solve, tolerance=tolerance)
     if system.effort.explicit and len(free):
         solve(system.level_sums(0))  # Fill the shared caches before the threads start.
@@ -135,15 +158,18 @@ def _within(system: LevelSystem, weigh: Weigh) -> tuple[Design, Array, Array, Ar
     )
     design = design.deriving(free, residuals)
 
-    def kernel(part: Block) -> tuple[Array, ...]:
+    def kernel(part: Block) -> tuple[Any, Any]:
         products = Products(design, part)
-        return products.cross(products, weigh(products)[0])
+        weights, _, extra = weigh(products)
+        return products.cross(products, weights), extra
 
-    gram = assemble(fold(kernel, system.block.split(design.block_rows)), design)[np.ix_(free, free)]
+    tables, extra = fold(kernel, system.block.split(design.block_rows))
+    gram = assemble(tables, design)[np.ix_(free, free)]
     lengths = system.gram.diagonal()[free]
     keep = independent(gram, WITHIN_FLOOR * lengths)
     null = without_noise(remainders(gram, keep), np.sqrt(lengths))
-    return design, gram[np.ix_(keep, keep)], keep, design.to_model(design.spread(null, free))
+    null = design.to_model(design.spread(null, free))
+    return _Within(design, gram[np.ix_(keep, keep)], keep, null, extra)
 
 
 def dependent_columns(source: Source, design: Design) -> tuple[Array, Array]:
@@ -152,7 +178,7 @@ def dependent_columns(source: Source, design: Design) -> tuple[Array, Array]:
     if not design.layout.absorbed:
         return found.dependent, found.null
     unit, free = partial(_unit_weights, np.zeros(design.layout.length)), found.free[1:]
-    _, _, keep, null = _within(
+    _, _, keep, null, _ = _within(
         LevelSystem(gather(source), found.design, free, unit, Effort()), unit
     )
     absorbed, settled = free[~keep], found.null.copy()
@@ -161,31 +187,37 @@ def dependent_columns(source: Source, design: Design) -> tuple[Array, Array]:
     return np.r_[found.dependent, absorbed], np.concatenate([settled, null])
 
 
-def _swept(block: Block, predictor: Predictor) -> Predictor:
+def _level_sums(layout: Layout, k: int, amount: Callable[[Block], Array], block: Block) -> Array:
+    factor, size = layout.absorbed[k], layout.sizes[layout.absorbed[k]]
+    parts = block.split(max(4 * BLOCK_ROWS, 4 * size))
+    return fold(lambda part: Scatter(part.codes[factor], size)(amount(part)), parts)
+
+
+def _swept(block: Block, predictor: Predictor, events: list[Array]) -> Predictor:
     """A start: each factor in turn matches its levels' events, which has a closed form."""
     layout, coefficients = predictor.design.layout, predictor.coefficients.copy()
-    mean = scaled(or_ones(block.exposure, block.y), block.mass)
-    if coefficients.any():
-        mean = count_mean(_per_row(block, Design(layout), lambda x: x.predict(coefficients)), mean)
-    events = scaled(floats(block.y), block.mass)
-    for factor, effects in zip(layout.absorbed, layout.effects, strict=True):
-        scatter = Scatter(block.codes[factor], layout.sizes[factor])
-        observed, expected = scatter(events), scatter(mean)
-        ratio = np.divide(observed, expected, out=np.ones(scatter.size), where=observed > 0)
-        coefficients[effects] += np.log(ratio)
-        mean = mean * ratio.take(scatter.codes)
+
+    def expected(products: Products) -> Array:
+        part = products.block
+        return scaled(count_mean(products.predict(coefficients), part.exposure), part.mass)
+
+    means = Block(block.codes, (), _per_row(block, Design(layout), expected))
+    # The factor with most levels goes last, as its effects are the most moved by the others'.
+    *earlier, last = np.argsort(list(map(len, events))).tolist()
+    for k in (*earlier, last):
+        totals = _level_sums(layout, k, attrgetter("y"), means)
+        ratio = np.divide(events[k], totals, out=np.ones(len(totals)), where=events[k] > 0)
+        coefficients[layout.effects[k]] += np.log(ratio)
+        if k != last:
+            each(partial(_rescale, ratio, layout.absorbed[k]), means.split())
     return replace(predictor, coefficients=coefficients)
 
 
-def _eventless(block: Block, design: Design) -> Array:
-    layout, direction = design.layout, np.zeros(design.layout.length)
-    for factor, effects in zip(layout.absorbed, layout.effects, strict=True):
-        events = Scatter(block.codes[factor], layout.sizes[factor])(block.y)
-        direction[effects] = np.where(events == 0, -1.0, 0.0)
-    return direction
+def _rescale(ratio: Array, factor: int, means: Block) -> None:
+    np.multiply(means.y, look_up(ratio, means.codes[factor]), out=means.y)
 
 
-def _connections(block: Block, design: Design, used: int) -> Connections:
+def _connections(design: Design, block: Block, used: int) -> Connections:
     layout = design.layout
     codes = [block.codes[factor] for factor in layout.absorbed]
     return connections(codes, [layout.sizes[factor] for factor in layout.absorbed], used)
@@ -204,15 +236,23 @@ def solve_absorbed(
     predictor = Predictor.of(found.design, found.free[1:])
     if start is not None:
         predictor = replace(predictor, coefficients=start)
+    # The last sums are taken again after the last step, which may therefore be longer.
+    precision = replace(precision, change=30 * precision.change)
     block, iterations = everything, 0
     directions: tuple[Array, ...] = ()
-    direction: Array | None = _eventless(block, plain)
+    factors = range(len(plain.layout.absorbed))
+    events = [
+        _level_sums(plain.layout, k, lambda part: scaled(part.y, part.mass), block) for k in factors
+    ]
+    direction: Array | None = np.concatenate(
+        [np.zeros(plain.layout.width), *(-floats(own == 0) for own in events)]
+    )
     while direction is not None:
         if direction.any():
             directions += (direction,)
             signs = _per_row(block, plain, partial(Products.signs, direction=direction))
             block = block.take(np.flatnonzero(signs == 0))
-        objective = _Objective(block, predictor := _swept(block, predictor), effort)
+        objective = _Objective(block, predictor := _swept(block, predictor, events), effort)
         ascent = maximise(objective, np.zeros(plain.layout.length), precision)
         moved = predictor.coefficients + predictor.design.to_model(ascent.position)
         predictor, direction = replace(predictor, coefficients=moved), objective.direction
@@ -240,20 +280,21 @@ def _identified(solution: Solution, everything: Block, system: LevelSystem) -> S
     predictor, block, effort = solution.count, system.block, system.effort
     free, layout, directions = predictor.free, predictor.design.layout, predictor.directions
     weigh = partial(poisson_weights, replace(predictor, directions=()), None)
-    design, information, keep, null = _within(system, weigh)
+    design, information, keep, null, (_, pearson) = _within(system, weigh)
     spanned, separated = keep, free[:0]
     if directions and not keep.all():
         unit: Weigh = partial(_unit_weights, np.zeros(layout.length))
-        spanned = _within(LevelSystem(everything, predictor.design, free, unit, effort), unit)[2]
+        spanned = _within(LevelSystem(everything, predictor.design, free, unit, effort), unit).keep
         felt = null[spanned[~keep]][:, free] * np.sqrt(system.gram.diagonal()[free] + 1e-300)
         felt = np.abs(felt) > 1e-6 * np.abs(felt).max(axis=1, keepdims=True)
         separated = free[spanned & (felt.any(axis=0) | ~keep)]
     coefficients = predictor.coefficients.copy()
     for column, vector in zip(free[~keep][::-1], null[::-1], strict=True):
         coefficients -= coefficients[column] * vector
-    graph = kept_graph = _connections(everything, design, layout.length - layout.width)
-    if directions:
-        kept_graph = _connections(block, design, sum(map(np.count_nonzero, system.totals)))
+    rows = [(everything, layout.length - layout.width)]
+    rows += [(block, sum(map(np.count_nonzero, system.totals)))] * bool(directions)
+    graphs = each(lambda own: _connections(design, *own), rows)
+    graph, kept_graph = graphs[0], graphs[-1]
     _anchor(coefficients, design, kept_graph, system.totals)
     aliased = np.union1d(predictor.aliased, free[~spanned])
     probe = None
@@ -277,6 +318,7 @@ def _identified(solution: Solution, everything: Block, system: LevelSystem) -> S
         solution,
         predictors=(predictor,),
         information=information,
+        pearson=pearson,
         rank_is_bound=graph.is_bound,
         effects_rank=kept_graph.rank,
     )

@@ -91,6 +91,7 @@ class Layout:
         self.width = sum(len(term.columns) for term in terms)
         coded = [term for term in terms if term.factors and len(term.columns)]
         self.plain = [term for term in terms if not term.factors]
+        self.has_constant = bool(terms) and not (terms[0].factors or terms[0].values)
         self.expanded = [_sheet([term], sizes) for term in coded if expand]
         packed = [] if expand else _packed(coded, sizes, sheet_cells)
         self.sheets = [_sheet(sheet, sizes) for sheet in packed]
@@ -144,7 +145,7 @@ class Design:
         """Rows per block: few enough to stay in cache, many enough to outweigh the cross tables."""
         stacked = len(self.layout.dense_columns) + len(self.derived)
         largest = sorted([1, 1, *(sheet.size for sheet in self.layout.sheets)])[-2:]
-        cached = min(BLOCK_ROWS, max(2_048, 400_000 // (stacked + 1)))
+        cached = min(BLOCK_ROWS, max(2_048, 700_000 // (stacked + 1)))
         return max(cached, min(math.prod(largest) // 2, 8_000_000 // (stacked + 8)))
 
     @cached_property

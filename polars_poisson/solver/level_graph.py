@@ -24,15 +24,20 @@ class Connections(NamedTuple):
 
 def _sets(a: Array, b: Array, size_a: int, size_b: int) -> tuple[int, Array, Array]:
     """The number of connected sets that hold rows, and each level's set."""
-    size, few = size_a + size_b, 4 * (size_a + size_b)
-    # A few rows connect most levels; only the rows that then join two sets matter.
-    count, labels = _components(a[:few], b[:few] + size_a, size)
-    if count > 1:
-        ends = labels[:size_a].take(a), labels[size_a:].take(b)
+    if size_a < size_b:
+        count, sets_b, sets_a = _sets(b, a, size_b, size_a)
+        return count, sets_a, sets_b
+    # Each level of the larger factor stands in for one of its partners, which shrinks the graph.
+    partner = np.full(size_a, b[0])
+    partner[a] = b
+    few = 16 * size_b
+    count, labels = _components(partner[a[:few]], b[:few], size_b)
+    if count > 1:  # Of the other rows, only those that join two sets matter.
+        ends = labels[partner].take(a), labels.take(b)
         joining = np.flatnonzero(ends[0] != ends[1])
         labels = _components(ends[0][joining], ends[1][joining], count)[1][labels]
-        count = np.count_nonzero(np.bincount(labels[:size_a].take(a)))
-    return int(count), labels[:size_a], labels[size_a:]
+        count = len(np.unique(labels[partner]))
+    return count, labels[partner], labels
 
 
 def _components(a: Array, b: Array, size: int) -> tuple[int, Array]:

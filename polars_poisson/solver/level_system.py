@@ -219,7 +219,10 @@ class Reduced:
         effects = system.design.layout.effects
         lead = right[effects[system.lead]]
         rest = np.concatenate([right[self.columns], *(right[effects[k]] for k in system.others)])
-        found, solved = self._solve(rest - self._from_lead(lead), tolerance)
+        rest -= self._from_lead(lead)
+        for part in self.parts[1:]:  # Each sums to zero but for rounding, which has no solution.
+            rest[part] -= self.totals[part] * (rest[part].sum() / self.totals[part].sum())
+        found, solved = self._solve(rest, tolerance)
         result = system.design.spread(found[self.parts[0]], self.columns)
         for k, part in zip(system.others, self.parts[1:], strict=True):
             result[effects[k]] = found[part]

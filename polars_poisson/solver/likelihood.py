@@ -54,6 +54,7 @@ def block_sums(
     predictors: Sequence[Predictor],
     moves: Sequence[Array],
     measure: bool,
+    curvature: bool,
     block: Block,
     products: Sequence[Products] | None = None,
 ) -> tuple[Any, ...]:
@@ -62,12 +63,15 @@ def block_sums(
     terms = family.terms(block, etas)
     scores = tuple(x.transposed(score) for x, score in zip(products, terms.scores, strict=True))
     extents = tuple(Largest(x.extents()) for x in products) if measure else None
-    tables = cross_tables(products, terms.curvatures)
+    tables = cross_tables(products, terms.curvatures) if curvature else None
     return terms.loss, terms.pearson, total(terms.curvatures[0]), scores, tables, extents
 
 
 class Likelihood:
-    """Evaluates moves, in free solver coordinates, away from the predictors' coefficients."""
+    """Evaluates moves, in free solver coordinates, away from the predictors' coefficients.
+
+    While steps are short but above `reuse_above`, they reuse the last information matrix.
+    """
 
     def __init__(
         self,
@@ -76,9 +80,11 @@ class Likelihood:
         predictors: Sequence[Predictor],
         *,
         may_halt: bool = False,
+        reuse_above: float | None = None,
     ) -> None:
         self.source, self.family, self.predictors = source, family, predictors
-        self.may_halt = may_halt
+        self.may_halt, self.reuse_above = may_halt, reuse_above
+        self.history: list[Point] = []
         self.slices = free_slices(predictors)
         self.extents: Any = None
 
@@ -90,27 +96,38 @@ class Likelihood:
         pairs = zip(self.predictors, self.slices, strict=True)
         return tuple(predictor.moved(position[..., part]) for predictor, part in pairs)
 
-    def sums(self, moves: Sequence[Array]) -> tuple[Any, ...]:
-        kernel = partial(block_sums, self.family, self.predictors, moves, self.extents is None)
+    def sums(self, moves: Sequence[Array], curvature: bool) -> tuple[Any, ...]:
+        measure = self.extents is None
+        kernel = partial(block_sums, self.family, self.predictors, moves, measure, curvature)
         return self.source.reduce(kernel, self.predictors[0].design.block_rows)
+
+    def _needs_curvature(self) -> bool:
+        """Whether the last information matrix will no longer do. The final step needs its own."""
+        if self.reuse_above is None or not self.history:
+            return True
+        last = self.history[-1]
+        # Fresh steps converge quadratically, and the others at a steady rate.
+        rate = last.change / 2 if last.is_exact else 2 * last.change / self.history[-2].change
+        return bool(rate > 0.05 or rate * last.change < 2 * self.reuse_above or last.pivot < 1e-5)
 
     def __call__(self, position: Array, ceiling: Any = np.inf) -> Point:
         pairs = zip(self.predictors, self.slices, strict=True)
         moves = [p.design.spread(position[..., part], p.free) for p, part in pairs]
-        loss, pearson, weight, scores, tables, extents = self.sums(moves)
+        loss, pearson, weight, scores, tables, extents = self.sums(moves, self._needs_curvature())
         if extents:
             self.extents = free_part(self.predictors, [extent.value for extent in extents])
         if position.ndim == 1 and not (loss <= ceiling and np.isfinite(loss)):
+            self.history = []
             return Point(loss, position)
-        score, information = (
-            free_part(self.predictors, scores),
-            joint_matrix(self.predictors, tables),
+        score = free_part(self.predictors, scores)
+        information = (
+            joint_matrix(self.predictors, tables) if tables else self.history[-1].information
         )
         solved = solve_symmetric(information, score[..., None])
         step = solved.values[..., 0]
         decrement, changes = np.vecdot(score, step), np.abs(step) * self.extents
         overreach = changes[..., self.slices[0].stop :].max(initial=0) / self.family.reach
-        return Point(
+        point = Point(
             loss=loss,
             step=step / overreach if overreach > 1 else step,
             decrement=decrement,
@@ -120,4 +137,7 @@ class Likelihood:
             pearson=pearson,
             information=information,
             halt=self.may_halt and solved.pivot < LOST_PIVOT,
+            is_exact=tables is not None,
         )
+        self.history = [*self.history[-1:], point]
+        return point

@@ -24,6 +24,7 @@ class Point:
     pivot: Any = 1.0
     pearson: Any = np.nan
     information: Any = None
+    is_exact: bool = True  # Whether the information is from this very position.
     halt: bool = False  # The caller must restate the problem before going on.
 
 
@@ -45,6 +46,7 @@ class Precision:
         # Steps that have stopped shrinking, or promise nothing, are rounding error.
         done |= (change < 1e-5) & (change > previous / 2)
         done |= decrement <= 1e-27 * point.weight
+        done &= point.is_exact
         if self.loss_only:
             done |= (change < 1e-2) & (decrement * change <= 1e-13 * point.loss)
         if self.accept_boundary:

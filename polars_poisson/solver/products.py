@@ -10,7 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array, Block, Scatter, floats, joint_codes, scaled
+from polars_poisson.core.blocks import (
+    Array,
+    Block,
+    Scatter,
+    floats,
+    joint_codes,
+    look_up,
+    scaled,
+    times_vector,
+)
 from polars_poisson.solver.design import Design, Sheet
 
 # x'd counts as zero when it is this small beside the terms that cancel in it.
@@ -20,24 +29,25 @@ SIGN_TOLERANCE = 1e-7
 class Products:
     def __init__(self, design: Design, block: Block) -> None:
         self.design, self.layout, self.block = design, design.layout, block
-        self.keys = [self._key(sheet).astype(np.intp) for sheet in self.layout.sheets]
+        self.keys = [self._key(sheet) for sheet in self.layout.sheets]
         self.scales = [self._value(sheet.values) for sheet in self.layout.sheets]
-        self.levels = [block.codes[f].astype(np.intp, copy=False) for f in self.layout.absorbed]
+        self.levels = [block.codes[factor] for factor in self.layout.absorbed]
         self.dense = np.empty((*block.y.shape[:-1], len(design.dense_slots), block.y.shape[-1]))
         for row, term in enumerate(self.layout.plain):
             value = self._value(term.values)
             self.dense[..., row, :] = 1.0 if value is None else value
         row = len(self.layout.plain)
         for sheet in self.layout.expanded:
-            key, value = self._key(sheet).astype(np.intp), self._value(sheet.values)
+            key, value = self._key(sheet), self._value(sheet.values)
             for indicator in _array(sheet.cells_to_columns).T:
-                self.dense[..., row, :] = scaled(indicator.take(key), value)
+                self.dense[..., row, :] = scaled(look_up(indicator, key), value)
                 row += 1
         for offset, combination in enumerate(design.derived):
             self.dense[..., row + offset, :] = self.predict(combination)
 
     def _key(self, sheet: Sheet) -> Array:
-        return joint_codes([self.block.codes[factor] for factor in sheet.factors], sheet.shape)
+        codes = [self.block.codes[factor] for factor in sheet.factors]
+        return joint_codes(codes, sheet.shape).astype(np.int32, copy=False)
 
     def _value(self, values: tuple[int, ...]) -> Array | None:
         result = None
@@ -67,16 +77,17 @@ class Products:
         weights = size(coefficients[..., columns])
         eta: Array
         if ordered or len(columns) < 2:
-            eta = np.zeros(self.block.y.shape)
-            for row in range(len(columns)):
+            first = int(self.layout.has_constant)
+            eta = np.full(self.block.y.shape, weights[..., :1] if first else 0.0)
+            for row in range(first, len(columns)):
                 eta += weights[..., row, None] * dense[..., row, :]
         else:
             eta = (weights[..., None, :] @ dense)[..., 0, :]
         for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
             matrix = abs(sheet.cells_to_columns) if absolute else sheet.cells_to_columns
-            eta += size(scaled((matrix @ size(coefficients[sheet.columns])).take(key), scale))
+            eta += size(scaled(look_up(matrix @ size(coefficients[sheet.columns]), key), scale))
         for effects, level in zip(self.layout.effects, self.levels, strict=True):
-            eta += size(coefficients[effects]).take(level)
+            eta += look_up(size(coefficients[effects]), level)
         return eta
 
     def predict_from(self, start: Array, move: Array) -> Array:
@@ -93,6 +104,11 @@ class Products:
     def signs(self, direction: Array) -> Array:
         """The sign of each row along a direction, with rounding error counted as zero."""
         along = self.predict(direction)
+        if 0 < len(felt := np.flatnonzero(along)) < len(along) // 4:
+            along[felt] = Products(self.design, self.block.take(felt)).signs(direction)
+            return along
+        if not len(felt):
+            return along
         # Absorbed directions come from an iterative solve, and are of unit size.
         noise = self.predict(direction, absolute=True) + bool(self.layout.absorbed)
         signs: Array = np.sign(along) * (np.abs(along) > SIGN_TOLERANCE * noise)
@@ -100,15 +116,15 @@ class Products:
 
     def limit_signs(self, directions: tuple[Array, ...]) -> Array:
         """Where each row's predictor goes: the first direction that moves it decides."""
-        signs = np.zeros(self.block.y.shape)
-        for direction in directions:
+        signs = self.signs(directions[0]) if directions else np.zeros(self.block.y.shape)
+        for direction in directions[1:]:
             signs = np.where(signs == 0, self.signs(direction), signs)
         return signs
 
     def transposed(self, vector: Array) -> Array:
         """X'v in solver coordinates."""
         sums = np.zeros((*vector.shape[:-1], self.design.slot_count))
-        sums[..., self.design.dense_slots] = (self.dense @ vector[..., None])[..., 0]
+        sums[..., self.design.dense_slots] = times_vector(self.dense, vector)
         for sheet, scatter, scale in zip(
             self.layout.sheets, self.scatters, self.scales, strict=True
         ):
@@ -133,19 +149,30 @@ class Products:
             left, right = self.layout.sheets[i], other.layout.sheets[j]
             both = scaled(scaled(weights, self.scales[i]), other.scales[j])
             if left.factors == right.factors:
-                tables.append(self.scatters[i](both))
+                summed = not right.values and other.layout.has_constant
+                tables.append(tables[1 + i][:, 0] if summed else self.scatters[i](both))
             else:
-                pairs = self.keys[i] * right.size + other.keys[j]
+                pairs = np.multiply(self.keys[i], right.size, dtype=np.int32)
+                pairs += other.keys[j]
                 tables.append(Scatter(pairs, left.size * right.size)(both).reshape(left.size, -1))
         return tuple(tables)
 
     def _dense_cross(self, other: "Products", weights: Array) -> Array:
+        left, right = self.dense, other.dense
+        rows, columns = left.shape[-2], right.shape[-2]
         table: Array
-        if other is self and self.dense.ndim == 2 and len(self.dense) > 12 and weights.min() >= 0:
-            rooted = self.dense * np.sqrt(weights)
-            table = rooted @ rooted.T  # Symmetric, so BLAS does half the work.
+        if weights.size > 4_096 and (columns <= 2 or max(rows, columns) <= 10):
+            # BLAS's matrix kernels are slow on so few columns, and its dot product is not.
+            table = np.empty((*left.shape[:-1], columns))
+            for k in range(columns):
+                start, weighted = k if other is self else 0, right[..., k, :] * weights
+                table[..., start:, k] = times_vector(left[..., start:, :], weighted)
+                table[..., :start, k] = table[..., k, :start] if start else 0
+        elif other is self and left.ndim == 2 and rows > 10 and weights.min() >= 0:
+            rooted = left * np.sqrt(weights)
+            table = np.dot(rooted, rooted.T)  # Symmetric, so BLAS does half the work.
         else:
-            table = self.dense @ (other.dense * weights[..., None, :]).swapaxes(-1, -2)
+            table = left @ (right * weights[..., None, :]).swapaxes(-1, -2)
         return table
 
     def _sheets_by_dense(self, other: "Products", weights: Array) -> list[Array]:
@@ -154,15 +181,19 @@ class Products:
 
     def dense_by(self, scatter: Scatter, weights: Array) -> Array:
         """Weighted sums of the stacked columns, a row for each of `scatter`'s codes."""
-        if len(self.dense) == 1:
-            return scatter(weights * self.dense[0])[:, None]
+        if 0 < len(self.dense) <= 3:
+            plain = self.layout.has_constant
+            columns = [weights] * plain + [weights * row for row in self.dense[int(plain) :]]
+            return np.array(list(map(scatter, columns))).T
         return scatter(weights, self.by_row)
 
     def by_key(self, scatter: Scatter, weights: Array) -> Array:
         """X'v for each of `scatter`'s codes, as columns. See `Design.cells_to_solver`."""
         tables = [self.dense_by(scatter, weights).T]
         for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
-            sums = Scatter(key * scatter.size + scatter.codes, sheet.size * scatter.size)
+            sums = Scatter(
+                key.astype(np.intp) * scatter.size + scatter.codes, sheet.size * scatter.size
+            )
             tables.append(sums(scaled(weights, scale)).reshape(sheet.size, -1))
         return np.concatenate(tables) if len(tables) > 1 else tables[0]
 
@@ -171,10 +202,10 @@ class Products:
         result: Array = np.einsum("...kn,...kn->...n", form.dense @ self.dense, self.dense)
         for table, key, scale in zip(form.by_dense, self.keys, self.scales, strict=True):
             for column, values in zip(table, self.dense, strict=True):
-                result += scaled(column.take(key) * values, scale)
+                result += scaled(look_up(column, key) * values, scale)
         for (i, j), table in form.pairs.items():
             at = self.keys[i] if table.ndim == 1 else self.keys[i] * table.shape[1] + self.keys[j]
-            result += scaled(scaled(table.take(at), self.scales[i]), self.scales[j])
+            result += scaled(scaled(look_up(table, at), self.scales[i]), self.scales[j])
         return result
 
     def rows(self) -> Array:

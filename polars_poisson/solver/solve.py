@@ -50,9 +50,10 @@ def solve(problem: Problem, columns: Sequence[Array] | None = None) -> Solution:
     """Fit the given columns of each design, by default all of them."""
     columns = columns or [np.arange(design.layout.width) for design in problem.designs]
     source, design = problem.source, problem.designs[0]
-    if design.layout.absorbed:
-        return solve_absorbed(source, design, columns[0], problem.precision)
     sample = problem.sample()
+    if design.layout.absorbed:
+        start = _without_effects(replace(problem, source=sample), columns[0]) if sample else None
+        return solve_absorbed(source, design, columns[0], problem.precision, start)
     # Full rank on a sample's event rows rules out aliasing and separation for all rows.
     found = span(sample, design, columns[0], Rows(events=True)) if sample else None
     if sample and found and not len(found.dependent):
@@ -64,6 +65,25 @@ def solve(problem: Problem, columns: Sequence[Array] | None = None) -> Solution:
                 return solution
     return _from_poisson(
         problem, climb_cold(problem, identify(source, design, columns[0])), columns
+    )
+
+
+def _without_effects(pilot: Problem, columns: Array) -> Array | None:
+    """A start for an absorbed fit: the columns' coefficients with the factors ignored."""
+    layout = pilot.designs[0].layout
+    found = span(
+        pilot.source,
+        Design(Layout(layout.terms, layout.sizes)),
+        np.union1d([0], columns),
+        Rows(events=True),
+    )
+    if len(found.dependent) or found.design.derived:
+        return None
+    rough = climb_cold(replace(pilot, precision=ROUGH), of_span(found))
+    return (
+        np.pad(rough.count.coefficients, (0, layout.length - layout.width))
+        if rough.converged
+        else None
     )
 
 
@@ -91,10 +111,16 @@ def _climb(
     problem: Problem, family: Family, predictors: Sequence[Predictor], limit: int
 ) -> tuple[Solution, Likelihood, Ascent]:
     precision = replace(problem.precision, accept_boundary=not family.has_maximum)
-    iterations = 0
+    # Reusing curvature takes more passes, which pays only where curvature dominates a pass.
+    costly = isinstance(problem.source, Resident) and problem.source.length > 100_000
+    layout = predictors[0].design.layout
+    costly &= bool(layout.sheets) or layout.width > 64 or precision.loss_only
+    iterations, reuse = 0, precision.change if costly else None
     for attempt in range(_RECONDITIONINGS + 1):
         may_halt = len(predictors) == 1 and attempt < _RECONDITIONINGS
-        likelihood = Likelihood(problem.source, family, predictors, may_halt=may_halt)
+        likelihood = Likelihood(
+            problem.source, family, predictors, may_halt=may_halt, reuse_above=reuse
+        )
         ascent = maximise(likelihood, likelihood.origin, precision, limit)
         point, predictors = ascent.point, likelihood.moved(ascent.position)
         iterations += int(ascent.iterations)
@@ -151,8 +177,7 @@ def climb_cold(problem: Problem, predictor: Predictor, family: Family = POISSON)
 
 
 def _has_intercept(predictor: Predictor) -> bool:
-    first = predictor.design.layout.terms[0]
-    return not (first.factors or first.values) and 0 in predictor.free[:1]
+    return predictor.design.layout.has_constant and 0 in predictor.free[:1]
 
 
 def _excess_sums(poisson: Solution, block: Block) -> Array:

@@ -38,9 +38,9 @@ class _StackedLikelihood(Likelihood):
         super().__init__(Resident([]), POISSON, [predictor])
         self.products = products
 
-    def sums(self, moves: Sequence[Array]) -> tuple[Any, ...]:
+    def sums(self, moves: Sequence[Array], curvature: bool) -> tuple[Any, ...]:
         measure, x = self.extents is None, self.products
-        return block_sums(self.family, self.predictors, moves, measure, x.block, [x])
+        return block_sums(self.family, self.predictors, moves, measure, curvature, x.block, [x])
 
 
 def solve_stack(design: Design, block: Block, own_columns: Array) -> tuple[Stack, Products]:
@@ -51,8 +51,7 @@ def solve_stack(design: Design, block: Block, own_columns: Array) -> tuple[Stack
     predictor = Predictor(design, np.arange(width), np.zeros((len(block), width)), width)
     events = total(floats(block.y), block.mass)
     means = events / total(or_ones(block.mass, block.y))
-    first = design.layout.terms[0]
-    if first.factors or first.values or means.mean() > 20:
+    if not design.layout.has_constant or means.mean() > 20:
         floor = np.minimum(0.1, means / 2)[:, None] + 1e-300
         predictor = regression_start(predictor, working_sums(predictor, floor, block, products))
     else:

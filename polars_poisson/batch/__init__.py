@@ -1,0 +1,1 @@
+"""Job files, output folders and the command line."""
