@@ -1,0 +1,188 @@
+"""Charts of a fit, each drawn from a small summary frame."""
+
+import altair as alt
+import polars as pl
+
+from polars_poisson.core.errors import FitError
+from polars_poisson.core.levels import labels
+from polars_poisson.model.diagnostics import RESIDUALS, binned
+from polars_poisson.report.theme import (
+    BLUE,
+    SKY,
+    VERMILION,
+    WIDTH,
+    chart,
+    count_axis,
+    first_levels,
+    guide,
+    layers,
+    series,
+)
+
+_BINS = 30
+_RESIDUAL_TITLES = dict(zip(RESIDUALS, ("Pearson residual", "Deviance residual"), strict=True))
+
+
+def _intervals(
+    rows: pl.DataFrame, title: str, x: str, y: str, scale: alt.Scale, *more: alt.Chart
+) -> alt.LayerChart:
+    """A dot and a line for each row of `label`, `value`, `conf_low` and `conf_high`."""
+    shown, subtitle = first_levels(rows.select("label", "value", "conf_low", "conf_high"))
+    base = chart(shown, height=max(60, 20 * shown.height)).encode(
+        y=alt.Y("label:N", title=y, sort=None, axis=alt.Axis(labelLimit=260))
+    )
+    dots = base.mark_point(filled=True, size=55, opacity=1, color=BLUE).encode(
+        x=alt.X("value:Q", title=x, scale=scale)
+    )
+    lines = base.mark_rule(color=BLUE, strokeWidth=2).encode(
+        x=alt.X("conf_low:Q", title=x), x2="conf_high:Q"
+    )
+    return layers(title, dots, lines, *more, subtitle=subtitle)
+
+
+def forest_rows(ratios: pl.DataFrame) -> pl.DataFrame:
+    """The rows of an exponentiated `tidy` that a log axis can show."""
+    if "component" in ratios:
+        ratios = ratios.filter(component="count")
+    drawable = pl.col("estimate", "conf_low", "conf_high").is_between(1e-100, 1e100).fill_null(True)
+    return ratios.filter(pl.all_horizontal(drawable), pl.col("term") != "(Intercept)", status="ok")
+
+
+def forest(ratios: pl.DataFrame) -> alt.LayerChart:
+    rows = forest_rows(ratios).rename({"term": "label", "estimate": "value"})
+    if rows.is_empty():
+        raise FitError("The model has no coefficients to draw beside its intercept.")
+    scale = alt.Scale(type="log", nice=False, padding=12)
+    return _intervals(
+        rows, "Rate ratios", "Rate ratio with 95% limits (log scale)", "Term", scale, guide(x=1)
+    )
+
+
+def rates(adjusted: pl.DataFrame, per: float) -> alt.LayerChart:
+    factor = adjusted.columns[0]
+    rows = adjusted[:, 1:].with_columns(label=adjusted[factor], value="rate")
+    unit = "" if per == 1 else f" per {per:,g}"
+    return _intervals(
+        rows,
+        f"Adjusted rates by {factor}",
+        f"Rate{unit} with 95% limits",
+        factor,
+        alt.Scale(zero=True),
+    )
+
+
+def _x_axis(rows: pl.DataFrame, title: str) -> tuple[pl.DataFrame, alt.X]:
+    if rows["x"].dtype.is_numeric():
+        return rows, alt.X("x:Q", title=title, scale=alt.Scale(zero=False))
+    return rows.with_columns(labels(rows["x"]).alias("x")), alt.X("x:N", title=title, sort=None)
+
+
+def residual_points(points: pl.DataFrame, x_title: str) -> alt.HConcatChart:
+    points, x = _x_axis(points, x_title)
+
+    def panel(name: str) -> alt.LayerChart:
+        dots = chart(points.select("x", name), width=WIDTH * 2 // 3).mark_circle(
+            color=BLUE, opacity=0.6
+        )
+        return layers(
+            f"{_RESIDUAL_TITLES[name]}s",
+            dots.encode(x=x, y=alt.Y(f"{name}:Q", title=_RESIDUAL_TITLES[name])),
+            guide(y=0),
+        )
+
+    return alt.HConcatChart(hconcat=[panel(name) for name in RESIDUALS if points[name].count()])
+
+
+def _means(bands: pl.DataFrame) -> pl.DataFrame:
+    if "band" in bands:
+        return binned(bands, _BINS)
+    return first_levels(bands.select("x", "n", pl.exclude("x", "n") / pl.col("n")))[0]
+
+
+def residual_bands(bands: pl.DataFrame, x_title: str) -> alt.HConcatChart:
+    means, x = _x_axis(_means(bands), x_title)
+
+    def panel(name: str) -> alt.LayerChart:
+        title, mean = _RESIDUAL_TITLES[name], pl.col(name)
+        spread = (pl.col(f"{name}_squared") - mean**2).clip(0).sqrt()
+        base = chart(
+            means.select("x", mean=mean, low=mean - spread, high=mean + spread),
+            width=WIDTH * 2 // 3,
+        ).encode(x=x)
+        bars = base.mark_rule(color=SKY, strokeWidth=2).encode(
+            y=alt.Y("low:Q", title=title), y2="high:Q"
+        )
+        dots = base.mark_circle(color=BLUE, opacity=1).encode(y=alt.Y("mean:Q", title=title))
+        return layers(
+            f"{title}s", bars, dots, guide(y=0), subtitle="Mean and standard deviation, in bins"
+        )
+
+    return alt.HConcatChart(hconcat=[panel(name) for name in RESIDUALS if means[name].abs().sum()])
+
+
+def _against_model(
+    rows: pl.DataFrame, x: alt.X, y_title: str, title: str, subtitle: str, *, log: bool = False
+) -> alt.LayerChart:
+    """Dots for `Observed` and a line for `Model`."""
+    y = alt.Y("value:Q", title=y_title, scale=alt.Scale(zero=not log))
+    colour = series(["Observed", "Model"])
+
+    def base(name: str) -> alt.Chart:
+        return chart(rows.select("x", value=name, series=pl.lit(name))).encode(
+            x=x, y=y, color=colour
+        )
+
+    return layers(
+        title,
+        base("Model").mark_line(),
+        base("Observed").mark_circle(size=55, opacity=1),
+        subtitle=subtitle,
+    )
+
+
+def linearity(bands: pl.DataFrame, name: str) -> alt.LayerChart:
+    means, x = _x_axis(_means(bands), name)
+    rows = means.select(
+        "x",
+        Observed=(pl.col("y") / pl.col("exposure")).log(),
+        Model=(pl.col("fitted") / pl.col("exposure")).log(),
+    )
+    hint = "Dots that bend away from the line call for a curve"
+    return _against_model(rows, x, "Log mean rate", f"Linearity in {name}", hint, log=True)
+
+
+def mean_variance(bins: pl.DataFrame) -> alt.LayerChart:
+    rows = bins.select(x="mean", Observed="variance", Model="model_variance")
+    hint = "Dots above the line show overdispersion"
+    return _against_model(
+        rows, alt.X("x:Q", title="Fitted mean"), "Variance about the fit", "Mean and variance", hint
+    )
+
+
+def lift(calibration: pl.DataFrame) -> alt.LayerChart:
+    rows = calibration.select(x="bin", Observed="observed_rate", Model="expected_rate")
+    x = alt.X(
+        "x:O",
+        title="Bin of equal exposure, from low to high prediction",
+        axis=alt.Axis(labelAngle=0),
+    )
+    return _against_model(
+        rows, x, "Rate", "Lift", "A steep line separates risks; dots on it are well calibrated"
+    )
+
+
+def rootogram(counts: pl.DataFrame) -> alt.LayerChart:
+    top, k, title = pl.col("expected").sqrt(), pl.col("k"), "Square root of the number of rows"
+    base = chart(
+        counts.select(
+            "k", top=top, bottom=top - pl.col("observed").sqrt(), left=k - 0.42, right=k + 0.42
+        )
+    )
+    bars = base.mark_rect(color=SKY).encode(
+        x=alt.X("left:Q", title="Count"), x2="right:Q", y=alt.Y("top:Q", title=title), y2="bottom:Q"
+    )
+    line = base.mark_line(
+        color=VERMILION, point=alt.OverlayMarkDef(color=VERMILION, size=16)
+    ).encode(x=count_axis("Count"), y=alt.Y("top:Q", title=title))
+    hint = "Observed bars hang from the model's line; those below 0 are under-predicted"
+    return layers("Rootogram", bars, line, guide(y=0), subtitle=hint)

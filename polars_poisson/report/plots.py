@@ -1,0 +1,70 @@
+"""`fit.plot`: each chart, from the summary of the data that it needs."""
+
+from functools import cached_property
+
+import altair as alt
+import polars as pl
+
+from polars_poisson.core.columns import column
+from polars_poisson.data.counting import in_level_order
+from polars_poisson.data.sources import Data, collect
+from polars_poisson.model import diagnostics
+from polars_poisson.model.fit import Fit
+from polars_poisson.model.validation import own
+from polars_poisson.report import fit_charts
+
+_MOST_POINTS = 1_500
+
+
+class FitPlots:
+    """Charts of one fit. Large data is summarised, so that every chart stays small."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+
+    def _rows(self, *keep: str) -> pl.LazyFrame:
+        return self._fit._observed(None, diagnostics.NEEDED, keep)
+
+    @cached_property
+    def _by_mean(self) -> pl.DataFrame:
+        return diagnostics.by_mean(self._rows())
+
+    def coefficients(self) -> alt.LayerChart:
+        """A forest plot of the rate ratios."""
+        return fit_charts.forest(self._fit.tidy(exponentiate=True))
+
+    def residuals(self, x: str | None = None) -> alt.HConcatChart:
+        """Pearson and deviance residuals against a column, by default the fitted mean."""
+        title, keep = x or "Fitted mean", [x] if x else []
+        if self._fit._estimates.statistics["nobs"] <= _MOST_POINTS:
+            residuals = {name: own(name) for name in diagnostics.RESIDUALS}
+            points = collect(
+                self._rows(*keep).select(x=column(x) if x else own("fitted"), **residuals)
+            )
+            return fit_charts.residual_points(in_level_order(points, ["x"]), title)
+        bands = (
+            diagnostics.by_column(self._rows(x), x) if x else self._by_mean.with_columns(x="fitted")
+        )
+        return fit_charts.residual_bands(bands, title)
+
+    def linearity(self, x: str) -> alt.LayerChart:
+        """The observed and the fitted log rate in bins of a column."""
+        return fit_charts.linearity(diagnostics.by_column(self._rows(x), x), x)
+
+    def mean_variance(self) -> alt.LayerChart:
+        """The variance about the fit against the fitted mean, beside what the family implies."""
+        return fit_charts.mean_variance(diagnostics.mean_variance(self._by_mean, 20))
+
+    def rootogram(self) -> alt.LayerChart:
+        """How often each count occurs, hung from how often the model expects it."""
+        return fit_charts.rootogram(
+            diagnostics.rootogram(self._by_mean, self._fit._estimates.solution.family, None)
+        )
+
+    def rates(self, factor: str, *, per: float = 1) -> alt.LayerChart:
+        """The adjusted rate of each level, with limits."""
+        return fit_charts.rates(self._fit.adjusted_rates(factor, per=per), per)
+
+    def lift(self, data: Data, *, bins: int = 10) -> alt.LayerChart:
+        """Observed and predicted rates on new data, in bins of equal exposure."""
+        return fit_charts.lift(self._fit.calibration(data, bins=bins))

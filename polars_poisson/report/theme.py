@@ -1,0 +1,66 @@
+"""What all charts share. Users' text enters only as data and titles, never as a field's name."""
+
+from typing import Any
+
+import altair as alt
+import polars as pl
+
+Chart = alt.Chart | alt.LayerChart | alt.HConcatChart
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+PALETTE = BLUE, VERMILION, GREEN, ORANGE, SKY, PURPLE, GREY = [
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#E69F00",
+    "#56B4E9",
+    "#CC79A7",
+    "#666666",
+]
+WIDTH, HEIGHT = 420, 240
+MOST_LEVELS = 60
+
+
+def chart(data: pl.DataFrame, *, width: int = WIDTH, height: Any = HEIGHT) -> alt.Chart:
+    """The data is inlined as plain values, with anything infinite as null."""
+    numbers = pl.col(pl.Float64)
+    values = data.with_columns(pl.when(numbers.is_finite()).then(numbers).name.keep()).to_dicts()
+    return alt.Chart({"values": values}, width=width, height=height)  # type: ignore[arg-type]
+
+
+def layers(title: str, *parts: Any, subtitle: str = "") -> alt.LayerChart:
+    heading = alt.Title(title, subtitle=subtitle or alt.Undefined, anchor="start")
+    return alt.LayerChart(layer=list(parts), title=heading)
+
+
+def series(names: list[str], title: str | None = None) -> alt.Color:
+    """Colour by the field `series`."""
+    return alt.Color(
+        "series:N",
+        title=title,
+        scale=alt.Scale(domain=names, range=PALETTE),
+        legend=alt.Legend(orient="bottom"),
+    )
+
+
+def guide(**position: float) -> alt.Chart:
+    """A dashed line at `x=` or `y=`."""
+    line = alt.Chart({"values": [{}]}).mark_rule(color=GREY, strokeDash=[4, 3])  # type: ignore[arg-type]
+    encoding: dict[str, Any] = {axis: alt.datum(value) for axis, value in position.items()}
+    return line.encode(**encoding)
+
+
+def count_axis(title: str) -> alt.X:
+    return alt.X(
+        "k:Q",
+        title=title,
+        axis=alt.Axis(format="d", tickMinStep=1),
+        scale=alt.Scale(nice=False, zero=False, padding=8),
+    )
+
+
+def first_levels(frame: pl.DataFrame) -> tuple[pl.DataFrame, str]:
+    """No more rows than can be read, and a subtitle if some were cut."""
+    return frame.head(MOST_LEVELS), f"The first {MOST_LEVELS} of {frame.height:,}" * (
+        frame.height > MOST_LEVELS
+    )
