@@ -191,9 +191,11 @@ class Dataset:
         return Resident([block]), [len(factor.values) for factor in factors]
 
 
-def prepare(source: Input, spec: Spec, budget: float) -> tuple[Dataset, Source]:
+def prepare(
+    source: Input, spec: Spec, budget: float, found: Survey | None = None
+) -> tuple[Dataset, Source]:
     """Survey and encode the data. The source that is returned may hold rows that the dataset drops."""
-    found = survey(source, spec, budget)
+    found = found or survey(source, [spec], budget)[0]
     pile = found.pile
     assert pile is not None
     passes = Passes(source, spec, replace(found, pile=None))

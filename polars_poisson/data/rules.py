@@ -115,8 +115,8 @@ class Failures:
         if not self.found:
             return
         lines = [
-            f"{name!r} must be {rule}, but {count:,} row{'s are' if count > 1 else ' is'} not "
-            f"({printable(', '.join(examples))}). {advice}".strip()
+            f"{name!r} breaks the rule {rule!r} in {count:,} row{'s' * (count > 1)}, "
+            f"with {printable(', '.join(examples))}. {advice}".strip()
             for (name, rule), (count, examples, advice) in self.found.items()
         ]
         rows = [(*key, count, examples) for key, (count, examples, _) in self.found.items()]

@@ -1,6 +1,7 @@
 """The first pass: validate, count, aggregate, and keep what fits in memory."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from polars_poisson.core.parallel import fold, merge, merge_all
 from polars_poisson.data.batches import Batch, Reader, join_batches
 from polars_poisson.data.cells import as_cells, to_cells, would_shrink
 from polars_poisson.data.rules import Failures
-from polars_poisson.data.sources import InMemory, Input, Partitions
+from polars_poisson.data.sources import InMemory, Input, Partitions, Selection
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals, Totals, imprint, level_totals, row_totals
 
@@ -129,25 +130,41 @@ def _sums_only(kernel: Any, frame: pl.DataFrame) -> Survey:
     )
 
 
-def survey(source: Input, spec: Spec, budget: float | None) -> Survey:
-    """Without a budget, rows are checked and counted but not kept."""
-    reader, resident = Reader(spec, source.schema), isinstance(source, InMemory)
-    empty = None if budget is None else Pile(not spec.sums_suffice, np.inf if resident else budget)
-    kernel: Any = partial(_survey_batch, reader, spec, empty, not resident)
-    if isinstance(source, Partitions):
-        kernel = partial(_sums_only, kernel)
-    found: Survey = source.fold(reader.selection, kernel)
+def _survey_each(kernels: Sequence[Any], frame: pl.DataFrame) -> tuple[Survey, ...]:
+    return tuple(kernel(frame) for kernel in kernels)
+
+
+def _concluded(found: Survey) -> Survey:
     found.failures.raise_if_any()
     if not found.kept:
-        raise DataError(
-            f"No rows are left: {dropped_text(found.dropped)}."
-            if found.read
-            else "The data has no rows."
-        )
+        why = dropped_text(found.dropped)
+        raise DataError(f"No rows are left: {why}." if found.read else "The data has no rows.")
     pile = found.pile
     return replace(
         found, pile=pile and (pile.spill() if pile.nbytes > pile.budget else pile.compacted())
     )
+
+
+def survey(source: Input, specs: Sequence[Spec], budget: float | None) -> list[Survey]:
+    """One pass for all the specs, which share the budget. Without one, no rows are kept."""
+    readers, resident = (
+        [Reader(spec, source.schema) for spec in specs],
+        isinstance(source, InMemory),
+    )
+    kernels = []
+    for spec, reader in zip(specs, readers, strict=True):
+        empty = (
+            None
+            if budget is None
+            else Pile(not spec.sums_suffice, np.inf if resident else budget / len(specs))
+        )
+        kernel = partial(_survey_batch, reader, spec, empty, not resident)
+        kernels.append(partial(_sums_only, kernel) if isinstance(source, Partitions) else kernel)
+    names = dict.fromkeys(name for reader in readers for name in reader.selection.names)
+    selection = Selection(
+        tuple(names), tuple(e for reader in readers for e in reader.selection.computed)
+    )
+    return list(map(_concluded, source.fold(selection, partial(_survey_each, kernels))))
 
 
 def dropped_text(dropped: dict[str, int]) -> str:

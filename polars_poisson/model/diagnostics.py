@@ -3,81 +3,90 @@
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Array, Scatter
-from polars_poisson.core.columns import output
+from polars_poisson.core.blocks import Scatter
+from polars_poisson.core.columns import column, output
 from polars_poisson.core.errors import DataError, UsageError
+from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.sources import collect
 from polars_poisson.model.validation import check_bins, own
 from polars_poisson.solver.families import Family
 
-NEEDED = ("fitted", "freq", "variance", "count_mean", "zero_logit")
+RESIDUALS = ("resid_pearson", "resid_deviance")
+NEEDED = ("fitted", "freq", "exposure", "variance", "count_mean", "zero_logit", *RESIDUALS)
 MAX_COUNT = 100_000
-_DEFAULT_BARS = 200
+DEFAULT_COUNT = 200
 
 
-def by_mean(rows: pl.LazyFrame) -> pl.DataFrame:
-    """Totals in narrow bands of the fitted mean: a twentieth of a percent wide."""
-    freq, logit = own("freq"), own("zero_logit").clip(-40, 40)
-    sums = {
-        "n": freq,
-        "fitted": freq * own("fitted"),
-        "observed": freq * own("y"),
-        "squares": freq * (own("y") - own("fitted")) ** 2,
-        "variance": freq * own("variance"),
-        "count_mean": freq * own("count_mean"),
-        "zero_logit": freq * logit,
+def _banded(rows: pl.LazyFrame, **keys: pl.Expr) -> pl.DataFrame:
+    """Totals of the rows by `keys`."""
+    averaged = {name: own(name) for name in ("y", "fitted", "exposure", "variance", "count_mean")}
+    averaged |= {
+        "squares": (own("y") - own("fitted")) ** 2,
+        "zero_logit": own("zero_logit").clip(-40, 40),
     }
-    bands = rows.group_by(band=(own("count_mean").log() * 2_000).round(), zero=(logit * 20).round())
-    table = collect(bands.agg(**{name: value.sum() for name, value in sums.items()}))
+    for name in RESIDUALS:
+        averaged |= {name: own(name), f"{name}_squared": own(name) ** 2}
+    sums = {name: (own("freq") * value).sum() for name, value in averaged.items()}
+    table = collect(rows.group_by(**keys).agg(n=own("freq").sum(), **sums))
     if table.is_empty():
         raise DataError("The data has no rows that the model can score.")
-    return table.sort(pl.col("fitted") / pl.col("n"), "band", "zero")
+    return table.sort(*keys)
 
 
-def count_table(rows: pl.LazyFrame) -> pl.DataFrame:
-    return collect(
-        rows.group_by(k=own("y").round().clip(0, MAX_COUNT + 1)).agg(n=own("freq").sum())
-    ).sort("k")
-
-
-def rootogram(
-    bands: pl.DataFrame, counts: pl.DataFrame, family: Family, max_count: int | None
-) -> pl.DataFrame:
-    if max_count is None:
-        max_count = min(int(counts["k"][-1]), _DEFAULT_BARS)
+def by_mean(rows: pl.LazyFrame, max_count: int = DEFAULT_COUNT) -> pl.DataFrame:
+    """Totals in bands of the fitted mean, a fifth of a percent wide, and by count `k`."""
     if not 0 <= max_count <= MAX_COUNT:
         raise UsageError(f"max_count={max_count!r} must lie between 0 and {MAX_COUNT:,}.")
-    k, n = np.arange(max_count + 1), bands["n"].to_numpy()
-    with np.errstate(divide="ignore"):
-        etas = [np.log(bands["count_mean"].to_numpy() / n), bands["zero_logit"].to_numpy() / n]
-    expected = np.array([n @ family.probability(np.asarray(count), etas, None) for count in k])
-    shown = counts.filter(pl.col("k") <= max_count)
-    observed = Scatter(shown["k"].cast(pl.Int64).to_numpy(), len(k))(shown["n"].to_numpy())
+    band, zero = (own("fitted").log() * 500).round(), (own("zero_logit").clip(-40, 40) * 10).round()
+    return _banded(rows, band=band, zero=zero, k=own("y").round().clip(0, max_count + 1))
+
+
+def by_column(rows: pl.LazyFrame, name: str) -> pl.DataFrame:
+    """Totals by a column's levels or, for numbers, in narrow bands whose mean is `x`."""
+    values = column(name)
+    if not rows.collect_schema()[name].is_numeric():
+        return in_level_order(_banded(rows, x=values), ["x"])
+    values = values.cast(pl.Float64)
+    rows = rows.filter(values.is_finite())
+    low = collect(rows.select(values.min())).item() or 0.0
+    return _banded(rows, band=(values - low).round_sig_figs(3) + low).with_columns(
+        x=pl.col("band") * pl.col("n")
+    )
+
+
+def rootogram(bands: pl.DataFrame, family: Family, max_count: int | None) -> pl.DataFrame:
+    counts = bands["k"].cast(pl.Int64).to_numpy()
+    k = np.arange((min(counts.max(), DEFAULT_COUNT) if max_count is None else max_count) + 1)
+    observed = Scatter(counts, len(k) + 1)(bands["n"].to_numpy())[:-1]
+    sums = bands.group_by("band", "zero", maintain_order=True).agg(
+        pl.col("n", "count_mean", "zero_logit").sum()
+    )
+    n, mean, logit = (sums[name].to_numpy() for name in ("n", "count_mean", "zero_logit"))
+    with np.errstate(all="ignore"):
+        etas = [np.log(mean / n), logit / n]
+        expected = np.array(
+            [n @ family.probability(np.full(1, float(count)), etas, None) for count in k]
+        )
     return output(k=k, observed=observed, expected=expected)
 
 
-def equal_bins(sizes: Array, bins: int) -> Array:
-    """Ordered groups, merged into at most `bins` of about equal total size."""
-    middles = (sizes.cumsum() - sizes / 2) / sizes.sum()
-    labels: Array = np.unique((middles * bins).astype(int), return_inverse=True)[1]
-    return labels
+def binned(bands: pl.DataFrame, bins: int) -> pl.DataFrame:
+    """Ordered bands merged into at most `bins` of about equal size: `n`, and means of the rest."""
+    check_bins(bins)
+    rows, n = bands["n"].sum(), pl.col("n")
+    merged = bands.group_by("band", maintain_order=True).sum()
+    place = ((n.cum_sum() - n / 2) / rows * max(1, min(bins, int(rows) // 6))).floor()
+    sums = merged.group_by(place.alias("bin"), maintain_order=True).sum()
+    return sums.select("n", pl.exclude("bin", "band", "n") / n)
 
 
 def mean_variance(bands: pl.DataFrame, bins: int) -> pl.DataFrame:
-    check_bins(bins)
-    sizes = bands["n"].to_numpy()
-    labels = equal_bins(sizes, max(1, min(bins, int(sizes.sum() // 8))))
-    scatter = Scatter(labels, labels[-1] + 1)
-    n = scatter(sizes)
-    mean, observed, squares, variance = (
-        scatter(bands[name].to_numpy()) / n
-        for name in ("fitted", "observed", "squares", "variance")
-    )
+    means = binned(bands, bins)
     return output(
-        bin=np.arange(1, len(n) + 1),
-        nobs=n,
-        mean=mean,
-        observed_mean=observed,
-        variance=squares,
-        model_variance=variance,
+        bin=np.arange(1, means.height + 1),
+        nobs=means["n"],
+        mean=means["fitted"],
+        observed_mean=means["y"],
+        variance=means["squares"],
+        model_variance=means["variance"],
     )

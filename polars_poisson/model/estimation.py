@@ -8,6 +8,7 @@ from polars_poisson.core.errors import FitError, listing
 from polars_poisson.data.dataset import Dataset, prepare
 from polars_poisson.data.sources import Input
 from polars_poisson.data.spec import Spec
+from polars_poisson.data.survey import Survey
 from polars_poisson.inference.covariance import covariance
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.refit import problem_of
@@ -25,8 +26,10 @@ class Settings:
     budget: float
 
 
-def estimate(source: Input, spec: Spec, settings: Settings) -> tuple[Estimates, Dataset]:
-    dataset, blocks = prepare(source, spec, settings.budget)
+def estimate(
+    source: Input, spec: Spec, settings: Settings, surveyed: Survey | None = None
+) -> tuple[Estimates, Dataset]:
+    dataset, blocks = prepare(source, spec, settings.budget, surveyed)
     if dataset.survey.totals.events <= 0:
         raise FitError(
             f"There are no events: {spec.formula.response.text} is 0 in every row, so no rate can be estimated."

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, overload
 
 import polars as pl
 
-from polars_poisson.core.columns import Names, as_names, output
+from polars_poisson.core.columns import Names, as_names, output, require_columns
 from polars_poisson.core.errors import FitError, warn
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.batches import EVERY_ROLE, needed_columns
@@ -310,6 +310,7 @@ class Fit:
         )
         if data is None and self._origin:
             self._origin.passes.verify()
+        require_columns(keep, schema_of(frame))
         marked = [validation.own(name).meta.output_name() for name in request.names]
         rows = queries.scored(
             self._scorer, frame, request, keep=list(dict.fromkeys([*self.by, *keep])), names=marked
@@ -325,19 +326,19 @@ class Fit:
         """Observed and expected rates in bins of equal exposure, from low to high prediction."""
         return validation.calibration(self._observed(data, validation.NEEDED), self.by, bins)
 
-    def _by_mean(self, data: Data | None) -> pl.DataFrame:
-        return diagnostics.by_mean(self._observed(data, diagnostics.NEEDED))
-
     def rootogram(self, data: Data | None = None, *, max_count: int | None = None) -> pl.DataFrame:
         """For each count `k`, how many rows have it and how many the model expects."""
-        counts = diagnostics.count_table(self._observed(data, ["freq"]))
-        return diagnostics.rootogram(
-            self._by_mean(data), counts, self._estimates.solution.family, max_count
+        rows = self._observed(data, diagnostics.NEEDED)
+        bands = diagnostics.by_mean(
+            rows, diagnostics.DEFAULT_COUNT if max_count is None else max_count
         )
+        return diagnostics.rootogram(bands, self._estimates.solution.family, max_count)
 
     def mean_variance(self, data: Data | None = None, *, bins: int = 20) -> pl.DataFrame:
         """In bins of fitted mean, the variance about the fit beside the model's own variance."""
-        return diagnostics.mean_variance(self._by_mean(data), bins)
+        return diagnostics.mean_variance(
+            diagnostics.by_mean(self._observed(data, diagnostics.NEEDED), 0), bins
+        )
 
     @property
     def plot(self) -> "FitPlots":

@@ -19,7 +19,7 @@ from polars_poisson.data.spec import (
     make_spec,
     measure_columns,
 )
-from polars_poisson.data.survey import MEMORY_BUDGET
+from polars_poisson.data.survey import MEMORY_BUDGET, Survey
 from polars_poisson.inference.covariance import check_vcov
 from polars_poisson.model.estimation import Settings, cautions, estimate
 from polars_poisson.model.fit import Fit, Origin, Vcov
@@ -121,8 +121,10 @@ def fit(
 
 
 @single_threaded_blas()
-def fit_spec(source: Input, spec: Spec, settings: Settings, *, is_lazy: bool) -> Fit:
-    estimates, dataset = estimate(source, spec, settings)
+def fit_spec(
+    source: Input, spec: Spec, settings: Settings, *, is_lazy: bool, surveyed: Survey | None = None
+) -> Fit:
+    estimates, dataset = estimate(source, spec, settings, surveyed)
     for message in cautions(estimates):
         warn(message)
     return Fit(estimates, dataset, Origin(source, dataset.passes, is_lazy))

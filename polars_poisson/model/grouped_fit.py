@@ -141,6 +141,7 @@ class GroupedFit(Fit):
         raise FitError("This describes one model. Pick a group first, with .group(key).")
 
     rootogram = mean_variance = _one_model_only
+    plot = property(_one_model_only)
 
     def _summary(self) -> summary.Summary:
         return summary.of_groups(self._groups.spec, self.by, self.glance())
@@ -222,5 +223,5 @@ def fit_groups(
     source: Input, spec: Spec, by: tuple[str, ...], settings: Settings, *, is_lazy: bool
 ) -> GroupedFit:
     # Bad values are the data's fault and not one group's, so all rows are checked first.
-    found = survey(source, spec, budget=None)
+    (found,) = survey(source, [spec], budget=None)
     return _fitted(Origin(source, Passes(source, spec, found), is_lazy), by, settings)

@@ -62,6 +62,23 @@ def p_value(value: float | None) -> str:
     return "" if value is None else "<0.0001" if value < 1e-4 else f"{value:.4f}"
 
 
+def cells(frame: pl.DataFrame) -> list[list[str]]:
+    """A frame's values as people read them. A null number is blank, and a null label says so."""
+
+    def cell(name: str, value: Any) -> str:
+        if value is None:
+            return "" if frame[name].dtype.is_numeric() or name == "message" else "null"
+        if not isinstance(value, float):
+            return str(value)[:400]
+        return (
+            p_value(value)
+            if name == "p_value"
+            else number(int(value) if value.is_integer() and abs(value) < 1e12 else value, 5)
+        )
+
+    return [[cell(*pair) for pair in row.items()] for row in frame.iter_rows(named=True)]
+
+
 def heading(spec: Spec) -> list[str]:
     parts = [f"{role}: {measure_name(measure)}" for role, measure in spec.measures.items()]
     parts += [f"zero part: {spec.zero}"] if spec.zero else []

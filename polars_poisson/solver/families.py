@@ -128,11 +128,17 @@ class Family:
         return deviance
 
     def probability(self, k: Array, etas: Sequence[Array], exposure: Array | None) -> Array:
-        probability: Array = scipy.stats.poisson.pmf(k, count_mean(etas[0], exposure))
-        return probability
+        return np.exp(log_probability(k, count_mean(etas[0], exposure)))
 
 
 POISSON = Family()
+
+
+def log_probability(k: Array, mean: Array) -> Array:
+    """Loader's (2000) form, which keeps its digits at large means where k log(mean) does not."""
+    possible = (k >= 0) & (k == np.floor(k)) & np.isfinite(k) & ((mean > 0) | (k == 0))
+    with np.errstate(all="ignore"):
+        return np.where(possible, _saturated(k) - POISSON.unit_deviance(k, mean) / 2, -np.inf)
 
 
 @dataclass(frozen=True)
@@ -164,8 +170,8 @@ class NegativeBinomial(Family):
         return deviance
 
     def probability(self, k: Array, etas: Sequence[Array], exposure: Array | None) -> Array:
-        share = self.theta / (self.theta + count_mean(etas[0], exposure))
-        probability: Array = scipy.stats.nbinom.pmf(k, self.theta, share)
+        deviance = self.unit_deviance(k, count_mean(etas[0], exposure))
+        probability: Array = np.exp(_saturated(k) + _theta_terms(k, self.theta)[0] - deviance / 2)
         return probability
 
 

@@ -23,7 +23,8 @@ from polars_poisson.core.blocks import (
 from polars_poisson.solver.design import Design, Sheet
 
 # x'd counts as zero when it is this small beside the terms that cancel in it.
-SIGN_TOLERANCE = 1e-7
+SIGN_TOLERANCE = 1e-10
+_ABSORBED_TOLERANCE = 1e-7
 
 
 class Products:
@@ -109,9 +110,10 @@ class Products:
             return along
         if not len(felt):
             return along
+        size = self.predict(direction, absolute=True)
         # Absorbed directions come from an iterative solve, and are of unit size.
-        noise = self.predict(direction, absolute=True) + bool(self.layout.absorbed)
-        signs: Array = np.sign(along) * (np.abs(along) > SIGN_TOLERANCE * noise)
+        noise = _ABSORBED_TOLERANCE * (size + 1) if self.layout.absorbed else SIGN_TOLERANCE * size
+        signs: Array = np.sign(along) * (np.abs(along) > noise)
         return signs
 
     def limit_signs(self, directions: tuple[Array, ...]) -> Array:

@@ -85,7 +85,7 @@ def _directions(source: Source, design: Design, basis: Array) -> tuple[Array, ..
 def _combined(weights: Array, vectors: Array) -> Array:
     """`weights @ vectors`, with what cancels set to exactly zero."""
     result = weights @ vectors
-    noise = SIGN_TOLERANCE / 100 * (np.abs(weights) @ np.abs(vectors))
+    noise = SIGN_TOLERANCE * (np.abs(weights) @ np.abs(vectors))
     return np.where(np.abs(result) > noise, result, 0.0)
 
 

@@ -9,7 +9,7 @@ import scipy
 from polars_poisson.core.blocks import Array
 from polars_poisson.core.errors import DataError
 from polars_poisson.data.spec import Measure, measure_expr
-from polars_poisson.solver.families import POISSON, saturated_terms
+from polars_poisson.solver.families import log_probability
 
 
 def _numbers(value: Measure | float) -> pl.Expr:
@@ -37,15 +37,6 @@ def _elementwise(
     return pl.map_batches(
         [_numbers(x), _numbers(mean)], evaluate, return_dtype=pl.Float64, is_elementwise=True
     )
-
-
-def log_probability(k: Array, mean: Array) -> Array:
-    """Loader's (2000) form, which keeps its digits at large means where k log(mean) does not."""
-    possible = (k >= 0) & (k == np.floor(k)) & np.isfinite(k) & ((mean > 0) | (k == 0))
-    with np.errstate(all="ignore"):
-        return np.where(
-            possible, saturated_terms(k)[1] - POISSON.unit_deviance(k, mean) / 2, -np.inf
-        )
 
 
 def pmf(k: Measure, mean: Measure | float) -> pl.Expr:

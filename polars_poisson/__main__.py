@@ -1,0 +1,6 @@
+"""`python -m polars_poisson` is the command line."""
+
+from polars_poisson.batch.cli import main
+
+if __name__ == "__main__":
+    main()

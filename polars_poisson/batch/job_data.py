@@ -1,0 +1,136 @@
+"""A job's rows: read, derived, filtered, checked against its rules and split."""
+
+from dataclasses import dataclass
+from glob import escape
+from pathlib import Path
+
+import polars as pl
+
+from polars_poisson.batch.job_file import Holdout, Input, Job, Model
+from polars_poisson.core.columns import column, require_columns
+from polars_poisson.core.errors import DataError
+from polars_poisson.data import rules
+from polars_poisson.data.counting import Tally
+from polars_poisson.data.files.reading import read
+from polars_poisson.data.sources import Frame, collect, schema_of
+from polars_poisson.model.fitting import columns_used
+from polars_poisson.tables.person_time import person_time
+
+_BYTES_PER_VALUE = 12
+_HELD_OUT = "<held out>"
+
+
+@dataclass(frozen=True)
+class JobData:
+    """`everything` has all columns. The others may be in memory, with only those that are used."""
+
+    everything: pl.LazyFrame
+    rows: Frame
+    training: Frame
+    held_out: Frame | None
+
+
+def located(folder: Path, name: str) -> Path:
+    """A path or glob from a job file. The folder's own name is never read as a pattern."""
+    path = folder / Path(name).expanduser()
+    return path if path.exists() else Path(escape(str(folder))) / Path(name).expanduser()
+
+
+def model_columns(model: Model) -> list[str] | None:
+    others = model.exposure, model.weights, model.freq, *model.cluster, *model.by, *model.linearity
+    return columns_used(model.formula, model.zero, *others)
+
+
+def _roots(*texts: str | None) -> list[str]:
+    return [name for text in texts if text for name in pl.sql_expr(text).meta.root_names()]
+
+
+def _used(job: Job) -> list[str] | None:
+    """The columns that the job reads, or None for all."""
+    names = [name for table in job.tables.values() for name in table.columns] + _roots(
+        *job.rules.values()
+    )
+    for own in map(model_columns, job.models.values()):
+        if own is None:
+            return None
+        names += own
+    if own_time := job.person_time:
+        names += [
+            own_time.entry,
+            own_time.exit,
+            own_time.event,
+            *own_time.by,
+            *own_time.origin.values(),
+        ]
+    if job.holdout:
+        names += [*_roots(job.holdout.where), *filter(None, [job.holdout.key])]
+    return list(dict.fromkeys(names))
+
+
+def _sql(text: str, frame: pl.LazyFrame) -> pl.Expr:
+    require_columns(_roots(text), schema_of(frame))
+    return pl.sql_expr(text)
+
+
+def read_input(job: Job, source: Input, folder: Path) -> tuple[pl.LazyFrame, pl.LazyFrame]:
+    """The input as it is stored, and with derived columns and the filter."""
+    used = _used(job)
+    used = used and [*used, *_roots(source.filter, *job.columns.values())]
+    raw = frame = read([located(folder, name) for name in source.path], used=used, **source.options)
+    for name, text in job.columns.items():
+        # Data to score may lack the response, and so what is derived from it.
+        if source is job.input or set(_roots(text)) <= set(schema_of(frame)):
+            frame = frame.with_columns(_sql(text, frame).alias(name))
+    return raw, frame.filter(_sql(source.filter, frame)) if source.filter else frame
+
+
+def _check_rules(job: Job, rows: Frame) -> None:
+    """As in an SQL constraint, a rule that gives null is not broken."""
+    required = []
+    for name, text in job.rules.items():
+        broken, roots = ~_sql(text, rows.lazy()), _roots(text)
+        if schema_of(rows.lazy().select(pl.sql_expr(text))).dtypes() != [pl.Boolean]:
+            raise DataError(f"The rule {name!r} is not a condition.")
+        rule = rules.Rule(name, lambda values, _: values, f"It requires: {text}")
+        required.append(
+            rules.Requirement(
+                roots[0] if roots else name, rule, column(roots[0]) if roots else broken, broken
+            )
+        )
+    if required:
+        collect(Tally((), {"n": None}, required).query(rows))
+
+
+def _held_out(holdout: Holdout, frame: pl.LazyFrame) -> pl.Expr:
+    if holdout.where:
+        return _sql(holdout.where, frame).fill_null(False)
+    require_columns(filter(None, [holdout.key]), schema_of(frame))
+    key = column(holdout.key).cast(pl.String) if holdout.key else pl.row_index()
+    # Hashed twice, because one round leaves consecutive numbers in a pattern.
+    return key.hash(holdout.seed).hash(holdout.seed) / 2.0**64 < holdout.share
+
+
+def load(job: Job, folder: Path) -> JobData:
+    raw, everything = read_input(job, job.input, folder)
+    schema, used = schema_of(everything), _used(job)
+    names = [
+        name
+        for name in schema
+        if used is None or name in used or any(m.augment for m in job.models.values())
+    ]
+    rows: Frame = everything
+    # An input that fits the budget is read once, for everything that follows.
+    if collect(raw.select(pl.len())).item() * len(names) * _BYTES_PER_VALUE <= job.memory_budget:
+        require_columns([] if job.person_time else used or [], schema)
+        rows = collect(everything.select(map(column, names)))
+    _check_rules(job, rows)
+    if job.person_time:
+        rows = collect(person_time(rows, **job.person_time.given()))
+        everything = rows.lazy()
+    if not job.holdout:
+        return JobData(everything, rows, rows, None)
+    marked = rows.with_columns(_held_out(job.holdout, rows.lazy()).alias(_HELD_OUT))
+    training, held_out = (
+        marked.filter(pl.col(_HELD_OUT) == side).drop(_HELD_OUT) for side in (False, True)
+    )
+    return JobData(everything, rows, training, held_out)

@@ -1,0 +1,192 @@
+"""Running a job file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from polars_poisson.batch import job_data
+from polars_poisson.batch.folder import publishing
+from polars_poisson.batch.job_file import TABLE_KINDS, Job, Model, Table, read_job
+from polars_poisson.batch.outputs import write_frame
+from polars_poisson.core.errors import FitError, PoissonError, UsageError
+from polars_poisson.data.files.reading import FilePath, reading
+from polars_poisson.data.sources import Frame, collect, open_input
+from polars_poisson.data.spec import make_spec
+from polars_poisson.data.survey import survey
+from polars_poisson.model.comparing import anova, compare
+from polars_poisson.model.estimation import Settings
+from polars_poisson.model.fit import Fit
+from polars_poisson.model.fitting import fit_spec
+from polars_poisson.model.grouped_fit import fit_groups
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """What a job made. `frames` are its summary outputs, by file name without `.parquet`."""
+
+    out: Path
+    fits: dict[str, Fit] = field(default_factory=dict)
+    frames: dict[str, pl.DataFrame] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
+
+
+@contextmanager
+def _step(name: str) -> Iterator[None]:
+    """Say which part of the job an error is from."""
+    try:
+        with reading():
+            yield
+    except PoissonError as error:
+        error.args = (f"In {name}: {error}",)
+        raise
+
+
+def table_arguments(table: Table, folder: Path) -> dict[str, Any]:
+    arguments = {
+        name: value for name, value in table.given().items() if name not in ("kind", "keys")
+    }
+    if table.support:
+        arguments["support"] = range(table.support[0], table.support[1] + 1)
+    if table.standard:
+        arguments["standard"] = job_data.located(folder, table.standard)
+    return arguments
+
+
+def _fit_models(job: Job, rows: Frame) -> dict[str, Fit]:
+    """One pass over the rows makes the cells of all models."""
+    source, specs, fits = open_input(rows), {}, {}
+    for name, model in job.models.items():
+        with _step(f"models.{name}"):
+            measures = model.given("exposure", "weights", "freq")
+            options = model.given("family", "zero", "reference", "levels")
+            specs[name] = make_spec(
+                model.formula,
+                source.schema,
+                measures=measures,
+                required=tuple(model.cluster),
+                by=tuple(model.by),
+                **options,
+            )
+    plain = [name for name, model in job.models.items() if not model.by]
+    with _step("the models' data"):
+        surveys = (
+            survey(source, [specs[name] for name in plain], job.memory_budget) if plain else []
+        )
+    for name, model in job.models.items():
+        settings = Settings(model.vcov, tuple(model.cluster), job.memory_budget)
+        with _step(f"models.{name}"):
+            if model.by:
+                fits[name] = fit_groups(
+                    source, specs[name], tuple(model.by), settings, is_lazy=True
+                )
+            else:
+                fits[name] = fit_spec(
+                    source, specs[name], settings, is_lazy=True, surveyed=surveys.pop(0)
+                )
+    return fits
+
+
+def _model_frames(model: Model, fit: Fit, held_out: Frame | None) -> dict[str, pl.DataFrame]:
+    frames = {
+        "tidy": fit.tidy(**model.given("conf_level", "exponentiate", "conf_method", "dist", "per")),
+        "glance": fit.glance(),
+    }
+    if not frames["glance"]["converged"].any():
+        raise FitError("The fit did not converge.")
+    if model.anova:
+        frames["anova"] = fit.anova(model.anova)
+    if model.relativities:
+        frames["relativities"] = fit.relativities(conf_level=model.conf_level)
+    if held_out is not None:
+        frames |= {"evaluate": fit.evaluate(held_out), "calibration": fit.calibration(held_out)}
+    for name, limits in model.thresholds.items():
+        for value in frames["glance" if name in frames["glance"] else "evaluate"][name]:
+            if value is None or not limits.min <= value <= limits.max:
+                shown = "null" if value is None else f"{value:.6g}"
+                raise FitError(
+                    f"{name} is {shown}, outside its threshold of {limits.min:g} to {limits.max:g}. No output was replaced."
+                )
+    return frames
+
+
+def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> None:
+    with _step("the input"):
+        data = job_data.load(job, folder)
+    source = ", ".join(str(folder / name) for name in job.input.path)
+
+    def keep(name: str, frame: Frame, formula: str = "", origin: str = source) -> None:
+        write_frame(frame, draft / f"{name}.parquet", source=origin, formula=formula)
+        if isinstance(frame, pl.DataFrame):
+            result.frames[name] = frame
+
+    for name, table in job.tables.items():
+        with _step(f"tables.{name}"):
+            keep(
+                name,
+                collect(
+                    TABLE_KINDS[table.kind](
+                        data.rows, *table.keys, **table_arguments(table, folder)
+                    )
+                ),
+            )
+    result.fits.update(_fit_models(job, data.training))
+    for name, fit in result.fits.items():
+        with _step(f"models.{name}"):
+            for kind, frame in _model_frames(job.models[name], fit, data.held_out).items():
+                keep(f"{name}.{kind}", frame, fit.formula)
+            if job.models[name].augment:
+                keep(f"{name}.augment", fit.augment(), fit.formula)
+            fit.save(draft / f"{name}.model.json")
+    for name, comparison in job.comparisons.items():
+        with _step(f"comparisons.{name}"):
+            fits = {own: result.fits[own] for own in comparison.models}
+            frame = (
+                compare(**fits)
+                if comparison.test == "aic"
+                else anova(*fits.values(), test=comparison.test)
+            )
+            keep(name, frame, "; ".join(fit.formula for fit in fits.values()))
+    for name, score in job.scores.items():
+        with _step(f"scores.{name}"):
+            rows = (
+                job_data.read_input(job, score.input, folder)[1] if score.input else data.everything
+            )
+            fit, origin = (
+                result.fits[score.model],
+                ", ".join(str(folder / own) for own in (score.input or job.input).path),
+            )
+            keep(
+                name,
+                fit.predict(rows, **score.given("type", "per", "conf_level", "name", "unseen")),
+                fit.formula,
+                origin,
+            )
+    if job.report:
+        with _step("the report"):
+            page = import_module("polars_poisson.batch.job_report").job_page(
+                job, title, data, result.fits, result.frames
+            )
+            (draft / "report.html").write_text(page, encoding="utf-8")
+
+
+def run_job(path: FilePath, out: FilePath | None = None) -> JobResult:
+    """Run a job file. Its outputs appear in `out` all together, or not at all.
+
+    `out` defaults to the file's own `out` key, which like every path in it is relative to the file.
+    """
+    file = Path(path)
+    job, folder = read_job(file), file.parent
+    if out is None and job.out is None:
+        raise UsageError("Say where the outputs go: pass --out, or set `out` in the job file.")
+    if job.report:
+        import_module("polars_poisson.report")  # Fail now if the extra is missing.
+    result = JobResult(folder / str(job.out) if out is None else Path(out))
+    with publishing(result.out, file.name) as draft:
+        _run(job, folder, result, draft, job.title or file.stem)
+        result.files.extend(sorted(result.out / own.name for own in draft.iterdir()))
+    return result
