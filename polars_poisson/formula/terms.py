@@ -58,7 +58,10 @@ class Part:
     absorbed: tuple[int, ...] = ()
 
     def codings(self, variables: tuple[Variable, ...]) -> list[tuple[Coding, ...]]:
-        """R's rule: a factor loses its first level where an earlier term spans the rest."""
+        """R's rule: a factor loses its first level where an earlier term spans the rest.
+
+        Without an intercept, the first factor of the model keeps all its levels.
+        """
         earlier = [{factor} for factor in self.absorbed]
         constant_spanned, result = self.intercept, []
         for term in self.terms:
@@ -66,7 +69,7 @@ class Part:
             for position in term:
                 rest = set(term) - {position}
                 spanned = not rest or any(rest <= other for other in earlier)
-                if spanned and not constant_spanned and variables[position].kind == "factor":
+                if not constant_spanned and variables[position].kind == "factor":
                     spanned, constant_spanned = False, True
                 codings.append("treatment" if spanned else "full")
             result.append(tuple(codings))

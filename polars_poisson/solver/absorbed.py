@@ -77,7 +77,7 @@ class _Objective:
         step, solved = system.with_columns.solve(system.right, self.tolerance)
         self.steps += 1
         if self.steps > _TRUSTED_STEPS or self.effort.explicit:
-            change = self._watched(design.to_model(step))
+            change = self._watched(design.to_model(step), design.to_model(position))
         else:  # A bound will do, with a column's extent put at four times its typical size.
             typical = np.sqrt(system.gram.diagonal() / system.gram[0, 0])
             change = 4 * np.abs(step[: len(typical)]) @ typical
@@ -96,23 +96,32 @@ class _Objective:
             halt=self.direction is not None,
         )
 
-    def _watched(self, move: Array) -> float:
-        """How far a step moves the rows. One that only lowers rows without events is tested."""
+    def _watched(self, move: Array, position: Array) -> float:
+        """How far a step moves the rows. Moves that mostly lower rows without events are tested."""
         fall, rise = fold(partial(_movement, self.plain, move), self.block.split()).value
         if fall > 0.3 and rise < fall / 100:
-            self.direction = self._separating(move / fall, rise / fall)
+            self.direction = self._separating(move / fall, 10 * rise / fall + 1e-9, rounds=1)
+        if fall > 0.3 and self.direction is None and self.steps >= 8 and self.steps % 4 == 0:
+            # Rows that vanish at very different rates spoil the steps, but not the path so far.
+            self.direction = self._separating(position / self.steps, 0, rounds=20)
         return float(max(fall, rise))
 
-    def _separating(self, move: Array, rise: float) -> Array | None:
-        """Make a step exactly zero on the rows that it hardly moves, and see what is left."""
+    def _separating(self, direction: Array, margin: float, rounds: int) -> Array | None:
+        """Make a direction exactly zero on the rows that it does not lower, and see what is left."""
         block, plain = self.block, self.plain
-        falling = _per_row(block, plain, lambda x: x.predict(move)) < -10 * rise - 1e-9
-        direction = _unfelt(block.take(np.flatnonzero(~falling)), self.predictor, move, self.effort)
-        signs = _per_row(block, plain, lambda x: x.signs(direction))
-        depth = -_per_row(block, plain, lambda x: x.predict(direction)).min()
-        return (
-            direction if depth > 0.01 and signs.max() <= 0 and not signs[~falling].any() else None
-        )
+        along = _per_row(block, plain, partial(Products.predict, coefficients=direction))
+        falling = (along < -margin) & (block.y == 0)
+        for _ in range(rounds):
+            others = block.take(np.flatnonzero(~falling))
+            direction = _unfelt(others, self.predictor, direction, self.effort)
+            along = _per_row(block, plain, partial(Products.predict, coefficients=direction))
+            signs = _per_row(block, plain, partial(Products.signs, direction=direction))
+            if along.min() > -0.01 or signs[~falling].any():
+                return None
+            if signs.max() <= 0:
+                return direction
+            falling &= signs < 0
+        return None
 
 
 def _movement(design: Design, move: Array, block: Block) -> Largest:

@@ -77,9 +77,14 @@ def _directions(source: Source, design: Design, basis: Array) -> tuple[Array, ..
         direction = _combined(weights[None], basis)[0]
         if len(against := witnesses(direction, True)):
             rows = np.concatenate([rows, against])
+        elif found and np.array_equal(direction, found[-1]):
+            break  # What it moves is lost in rounding.
         else:
             found, rows = (*found, direction), rows[:0]
-    raise FitError("The search for separated rows did not finish. Simplify the model.")
+    raise FitError(
+        "Too few events for this model, and rounding hides which rows are separated. Drop terms, or "
+        "centre columns whose values lie far from zero."
+    )
 
 
 def _combined(weights: Array, vectors: Array) -> Array:

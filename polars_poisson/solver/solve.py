@@ -197,7 +197,12 @@ def _from_poisson(problem: Problem, poisson: Solution, columns: Sequence[Array])
         # `excess` is the slope of the likelihood in 1 / theta at the Poisson boundary.
         if excess <= 1e-9 * squares / max(1.0, problem.mean):
             return replace(poisson, theta=np.inf)
-        return _negative_binomial(problem, poisson.count, max(squares / excess, 0.02))
+        solution = _negative_binomial(problem, poisson.count, max(squares / excess, 0.02), limit=30)
+        if solution.converged:
+            return solution
+        # A few huge counts can drag the Poisson fit far from the answer.
+        geometric = climb_cold(problem, poisson.count, NegativeBinomial(1.0, expected=False))
+        return _negative_binomial(problem, geometric.count, 1.0)
     share = np.clip(1.5 * extra_zeros / nonzeros, 0.05, 0.9)
     zero = of_span(span(problem.source, problem.designs[1], columns[1], Rows()))
     start = [
