@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from polars_poisson.core.errors import FitError, listing
+from polars_poisson.core.errors import DataError, FitError, listing
 from polars_poisson.data.dataset import Dataset, prepare
 from polars_poisson.data.sources import Input
 from polars_poisson.data.spec import Spec
@@ -33,6 +33,10 @@ def estimate(
     if dataset.survey.totals.events <= 0:
         raise FitError(
             f"There are no events: {spec.formula.response.text} is 0 in every row, so no rate can be estimated."
+        )
+    if spec.family == "zip" and not dataset.survey.totals.zeros:
+        raise DataError(
+            f"{spec.formula.response.text} has no zeros, so there are none to inflate. Use family='poisson'."
         )
     problem = problem_of(dataset, blocks)
     solution = solve(problem)

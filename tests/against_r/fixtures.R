@@ -1,0 +1,116 @@
+# Simulates the data in tests/fixtures, and records R's answers to calls on it.
+# From the top of the project: Rscript tests/against_r/fixtures.R
+suppressMessages({
+  library(sandwich); library(car); library(lmtest); library(MASS); library(pscl)
+  library(splines); library(survival); library(jsonlite)
+})
+set.seed(1)
+n <- 240
+d <- data.frame(
+  a = sample(c("p", "q", "r"), n, TRUE), b = sample(c("u", "v"), n, TRUE), x = round(rnorm(n), 3),
+  z = round(runif(n, 1, 9), 2), t = round(runif(n, .5, 2), 2), w = sample(1:3, n, TRUE),
+  firm = sample(20, n, TRUE), year = sample(2001:2005, n, TRUE), s = sample(c("i", "j", "k", "l"), n, TRUE)
+)
+mu <- d$t * exp(.6 + .3 * d$x + .4 * (d$a == "q") - .3 * (d$b == "v") * (d$a == "r"))
+d$y <- rpois(n, mu)
+d$wide <- rnbinom(n, 2, mu = 2 * mu)
+d$holes <- rpois(n, 2 * mu) * (runif(n) > plogis(-1 + d$x))
+d$gone <- d$y * (d$a != "r")
+d$a2 <- ifelse(d$a == "r", "r", "pq")
+d$birth <- round(runif(n, 1930, 1960), 1); d$entry <- round(runif(n, 1990, 1995), 2)
+d$exit <- d$entry + round(rexp(n, .1), 2) + .013; d$died <- rbinom(n, 1, .4)
+write.csv(d, "tests/fixtures/simulated.csv", row.names = FALSE, quote = FALSE)
+for (name in c("a", "b", "s", "a2")) d[[name]] <- factor(d[[name]])
+
+cases <- list()
+case <- function(call, ..., tolerance = 1e-6) {
+  cases[[length(cases) + 1]] <<- list(call = unbox(call), tolerance = unbox(tolerance), expect = lapply(list(...), function(v) unname(as.vector(v))))
+}
+tight <- glm.control(1e-14, 100)
+G <- function(f, family = poisson, ...) suppressWarnings(do.call(glm, list(as.formula(f), family, d, offset = log(d$t), control = tight, ...)))
+P <- function(f, more = "") sprintf("df.poisson.fit('%s', exposure='t'%s)", f, more)
+se <- function(V) sqrt(diag(V))
+
+full <- G("y ~ a * b + x"); small <- G("y ~ a + x"); F <- P("y ~ a * b + x"); S <- P("y ~ a + x")
+case(paste0(F, ".tidy()"), estimate = coef(full), std_error = se(vcov(full)))
+case(paste0(F, ".glance()"), deviance = deviance(full), null_deviance = full$null.deviance, aic = AIC(full), bic = BIC(full))
+case(paste0(F, ".augment().head(9)"), hat = hatvalues(full)[1:9], resid_std = rstandard(full)[1:9], cooks_d = cooks.distance(full)[1:9])
+for (k in c("HC0", "HC1", "HC2", "HC3")) case(sprintf("%s.with_vcov('%s').tidy()", F, k), std_error = se(vcovHC(full, k)))
+case(paste0(F, ".with_vcov(cluster=['firm', 'year']).tidy()"), std_error = se(vcovCL(full, ~ firm + year)))
+case(paste0(F, ".with_vcov('HC1', 'firm').tidy()"), std_error = se(vcovCL(full, ~firm, type = "HC1")))
+case(sprintf("pp.anova(%s, %s, test='wald')", S, F), statistic = waldtest(small, full, test = "Chisq")$Chisq)
+case(sprintf("pp.anova(%s, %s.with_vcov('HC3'))", S, F), p_value = waldtest(small, full, vcov = vcovHC(full), test = "Chisq")[[4]])
+case(sprintf("pp.anova(%s, %s, test='rao')", P("y ~ a2"), P("y ~ 0 + a:b")), statistic = anova(G("y ~ a2"), G("y ~ 0 + a:b"), test = "Rao")$Rao)
+case(paste0(F, ".anova(test='wald')"), statistic = Anova(full, test.statistic = "Wald")$Chisq)
+case(paste0(F, ".with_vcov('HC1').anova()"), statistic = Anova(full, test.statistic = "Wald", vcov. = vcovHC(full, "HC1"))$Chisq)
+case(paste0(F, ".anova(type=1, test='rao')"), statistic = anova(full, test = "Rao")$Rao[-1], tolerance = 1e-5)
+summed <- G("y ~ a * b + x", contrasts = list(a = contr.sum, b = contr.sum))
+case(paste0(F, ".anova(type=3)"), statistic = Anova(summed, type = 3)[[1]])
+case(paste0(F, ".with_vcov('HC0').anova(type=3)"), statistic = Anova(summed, type = 3, test.statistic = "Wald", vcov. = sandwich(summed))$Chisq[-1])
+quasi <- Anova(G("wide ~ a * b + x", quasipoisson), test.statistic = "F")
+case(paste0(P("wide ~ a * b + x", ", family='quasipoisson'"), ".anova()"), statistic = quasi[1:4, 3], p_value = quasi[1:4, 4], tolerance = 1e-5)
+L <- c(0, 1, -1, 0, 2, 0, 0)
+case(paste0(F, ".contrast({'a[q]': 1, 'a[r]': -1, 'x': 2})"), estimate = sum(L * coef(full)), std_error = sqrt(L %*% vcov(full) %*% L))
+L <- rbind(c(0, 0, 0, 1, 0, 0, 0), c(0, 0, 0, 1, 0, 1, 0), c(0, 0, 0, 1, 0, 0, 1))
+case(paste0(F, ".rate_ratios('b', within='a')"), a = levels(d$a), estimate = exp(L %*% coef(full)), conf_low = exp(L %*% coef(full) - qnorm(.975) * se(L %*% vcov(full) %*% t(L))))
+case(paste0(F, ".tidy(conf_method='profile')"), conf_low = suppressMessages(confint(full, del = .05))[, 1], tolerance = 1e-4)
+AER <- AER::dispersiontest(G("wide ~ a + x"))
+case(paste0(P("wide ~ a + x"), ".dispersion_test()"), estimate = AER$estimate, statistic = AER$statistic)
+
+# Aliased and separated terms.
+loose <- function(f) suppressWarnings(do.call(glm, list(as.formula(f), poisson, d, offset = log(d$t), control = glm.control(1e-10, 100))))
+tests <- anova(loose("y ~ a2 + a + x"))
+case(paste0(P("y ~ a2 + a + x"), ".anova(type=1)"), df = tests$Df[-1], statistic = tests$Deviance[-1])
+tests <- Anova(loose("gone ~ a + b + x"))
+case(paste0(P("gone ~ a + b + x"), ".anova()"), df = tests$Df, statistic = tests[[1]])
+case(sprintf("pp.anova(%s, %s, test='rao')", P("gone ~ x"), P("gone ~ a + x")), statistic = anova(G("gone ~ x"), loose("gone ~ a + x"), test = "Rao")$Rao, tolerance = 1e-5)
+held <- function(value) deviance(glm(gone ~ I(a == "q") + x, poisson, d, offset = log(t) + value * (a == "r"), control = tight)) - deviance(loose("gone ~ a + x")) - qchisq(.95, 1)
+case(paste0(P("gone ~ a + x"), ".tidy(conf_method='profile').filter(term='a[r]')"), conf_high = uniroot(held, c(-9, 0), tol = 1e-10)$root)
+
+# Absorbed factors are the model with dummies.
+dummy <- G("y ~ x + a + factor(firm) + factor(year)"); A <- P("y ~ x + a | firm + year")
+case(paste0(A, ".tidy()"), estimate = coef(dummy)[2:4], std_error = se(vcov(dummy))[2:4])
+case(paste0(A, ".glance()"), aic = AIC(dummy), df_residual = dummy$df.residual, null_deviance = dummy$null.deviance)
+case(paste0(A, ".with_vcov('HC3').tidy()"), std_error = se(vcovHC(dummy))[2:4])
+case(paste0(A, ".with_vcov(cluster='firm').tidy()"), std_error = se(vcovCL(dummy, ~firm))[2:4])
+case(paste0(A, ".anova()"), statistic = Anova(dummy)[1:2, 1])
+case(paste0(A, ".absorbed()"), estimate = c(coef(dummy)[1] + c(0, coef(dummy)[5:23]), 0, coef(dummy)[24:27]))
+
+# Other families and bases.
+NB <- function(f) do.call(glm.nb, list(as.formula(paste(f, "+ offset(log(t))")), d, weights = d$w, control = glm.control(1e-12, 100)))
+nb <- NB("wide ~ a + x"); N <- P("wide ~ a + x", ", family='negbin', weights='w'")
+case(paste0(N, ".tidy()"), estimate = coef(nb), std_error = se(vcov(nb)))
+case(paste0(N, ".glance()"), theta = nb$theta, theta_std_error = nb$SE.theta, null_deviance = nb$null.deviance, aic = AIC(nb), tolerance = 1e-4)
+case(paste0(N, ".with_vcov('HC3').tidy()"), std_error = se(vcovHC(nb)))
+case(paste0(N, ".anova()"), statistic = nb$twologlik - c(NB("wide ~ x")$twologlik, NB("wide ~ a")$twologlik))
+zi <- zeroinfl(holes ~ a + x + offset(log(t)) | x, d, reltol = 1e-15); Z <- P("holes ~ a + x", ", family='zip', zero='~ x'")
+case(paste0(Z, ".tidy()"), estimate = coef(zi), std_error = se(vcov(zi)), tolerance = 1e-4)
+case(paste0(Z, ".with_vcov(cluster='firm').tidy()"), std_error = se(vcovCL(zi, d$firm)), tolerance = 1e-4)
+case(paste0(Z, ".predict(df.head(6), 'zero')"), fitted = predict(zi, type = "zero")[1:6], tolerance = 1e-5)
+curved <- G("y ~ b * ns(z, 3) + poly(x, 3)"); C <- P("y ~ b * ns(z, 3) + poly(x, 3)")
+case(paste0(C, ".tidy()"), estimate = coef(curved))
+beyond <- predict(glm(y ~ ns(z, knots = c(3, 6)), poisson, d, control = tight), data.frame(z = c(-5, 1, 5, 12, 30)), se.fit = TRUE)
+case("df.poisson.fit('y ~ ns(z, knots=[3, 6])').predict(pl.DataFrame({'z': [-5, 1, 5, 12, 30]}), 'link', conf_level=0.95)", fitted = beyond$fit, fitted_high = beyond$fit + qnorm(.975) * beyond$se.fit)
+
+# Tables and rates.
+years <- pyears(Surv(exit - entry, died) ~ tcut(entry, c(0, 1995, 2005, 9999)) + tcut(entry - birth, c(0, 50, 65, 999)), d, scale = 1)
+filled <- years$pyears > 0
+case("df.xtab.person_time('entry', 'exit', 'died', breaks={'age': [50, 65], 'period': [1995, 2005]}, origin={'age': 'birth'})", events = years$event[filled], time = years$pyears[filled])
+mh <- mantelhaen.test(table(d$b, d$died, d$s), correct = FALSE)
+case("df.xtab.odds_ratios('b', 'died', strata='s')", estimate = mh$estimate, conf_low = mh$conf.int[1], conf_high = mh$conf.int[2])
+case("df.xtab.test('a', 'year', 'cmh', strata='s')", statistic = mantelhaen.test(table(d$a, d$year, d$s))$statistic)
+case("df.head(60).xtab.test('a', 's', 'fisher')", p_value = fisher.test(table(d$a[1:60], d$s[1:60]))$p.value)
+case("df.xtab.test('b', 'year', 'fisher')", p_value = fisher.test(table(d$b, d$year), workspace = 2e7)$p.value)
+Y <- tapply(d$y, d[c("s", "b")], sum); Time <- tapply(d$t, d[c("s", "b")], sum)
+crude <- poisson.test(rev(colSums(Y)), rev(colSums(Time)))
+case("df.poisson.rate_ratios('y', 't', 'b')", estimate = crude$estimate, conf_low = crude$conf.int[1], conf_high = crude$conf.int[2], p_value = crude$p.value)
+both <- rowSums(Time); top <- sum(Y[, 2] * Time[, 1] / both); bottom <- sum(Y[, 1] * Time[, 2] / both)
+spread <- sqrt(sum(rowSums(Y) * Time[, 1] * Time[, 2] / both^2) / top / bottom)
+case("df.poisson.rate_ratios('y', 't', 'b', strata='s')", estimate = top / bottom, conf_low = top / bottom * exp(-qnorm(.975) * spread))
+standard <- "standard=pl.DataFrame({'s': list('lkji'), 'weight': [4, 3, 2, 1], 'rate': [4.0, 3, 2, 1]})"
+rate <- colSums(1:4 / 10 * Y / Time); variance <- colSums((1:4 / 10 / Time)^2 * Y)
+case(sprintf("df.poisson.standardize('y', 't', strata='s', by='b', %s)", standard), rate = rate, conf_low = qgamma(.025, rate^2 / variance, scale = variance / rate))
+smr <- poisson.test(sum(d$y), sum(1:4 * Time))
+case(sprintf("df.poisson.standardize('y', 't', strata='s', method='indirect', %s)", standard), smr = smr$estimate, conf_high = smr$conf.int[2])
+
+writeLines(c("[", paste0(sapply(cases, toJSON, digits = I(12), na = "null"), c(rep(",", length(cases) - 1), "")), "]"), "tests/fixtures/r_answers.json")
