@@ -23,9 +23,9 @@ def test_fixture(case, given):
     df = given(pl.read_csv(FIXTURES / "simulated.csv"))
     result = eval(case["call"], {"df": df, "pl": pl, "pp": pp}).lazy().collect()
     for name, expected in case["expect"].items():
-        assert result[name].to_list() == pytest.approx(
-            expected, rel=case["tolerance"], abs=case["tolerance"] / 100
-        )
+        limits = {"rel": case["tolerance"], "abs": case["tolerance"] / 100}
+        close = [pytest.approx(v, **limits) if isinstance(v, int | float) else v for v in expected]
+        assert result[name].to_list() == close
 
 
 @needs_reference

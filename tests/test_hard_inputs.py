@@ -233,7 +233,7 @@ def test_outputs_never_overwrite(rows, given):
 
 
 def test_labels_cannot_drive_the_terminal_or_a_notebook():
-    fit = pl.DataFrame({"a": ["0", "\x1b[2J<script>"], "y": 2}).poisson.fit("y ~ a")
+    fit = pl.DataFrame({"a": ["a", "b\x1b[2J<script>"], "y": 2}).poisson.fit("y ~ a")
     assert "\x1b" not in repr(fit)
     assert "&lt;script&gt;" in fit._repr_html_()
 
@@ -247,8 +247,37 @@ def test_a_changed_source_is_refused(rows, tmp_path, change):
     augmented = fit.augment()
     rows.with_columns(change).write_parquet(path)
     for later in (augmented.collect, lambda: fit.with_vcov("HC0"), fit.anova):
-        with pytest.raises(pp.DataError, match="changed"):
+        with pytest.raises(pp.DataError, match="rows.parquet.* has changed"):
             later()
+
+
+@pytest.mark.parametrize("role", ["by", "cluster"])
+def test_changed_keys_are_refused(rows, tmp_path, role):
+    rows.write_parquet(path := tmp_path / "rows.parquet")
+    fit = pl.scan_parquet(path).poisson.fit("y ~ x", **{role: "g"})
+    rows.with_columns(pl.col("g").reverse()).write_parquet(path)
+    with pytest.raises(pp.DataError, match="rows.parquet.* has changed"):
+        fit.with_vcov("HC0")
+
+
+def test_an_exact_quasi_poisson_fit_has_no_errors():
+    with pytest.warns(pp.PoissonWarning, match="exactly"):
+        fit = pl.DataFrame({"a": list("ppqq"), "y": [3, 3, 7, 7]}).poisson.fit("y ~ a", family="quasipoisson")
+    assert fit.tidy()["std_error"].null_count() == 2
+    assert fit.anova()["p_value"].item() is None
+
+
+def test_a_model_of_only_an_offset(rows):
+    fit = rows.poisson.fit("y ~ 0 + offset(log(t))")
+    assert fit.glance()["deviance"].item() == pytest.approx(fit.glance()["null_deviance"].item())
+    assert pp.anova(fit, rows.poisson.fit("y ~ 1 + offset(log(t))"))["df"][1] == 1
+
+
+def test_a_prediction_never_depends_on_other_rows(rows):
+    fit = rows.poisson.fit("y ~ a", exposure=pl.col("t") / pl.col("t").mean())
+    assert fit.augment()["fitted"].sum() == pytest.approx(rows["y"].sum())
+    with pytest.raises(pp.UsageError, match="other rows"):
+        fit.predict(rows)
 
 
 def test_the_contract_is_a_pandera_schema(rows):

@@ -89,7 +89,7 @@ def test_many_blocks_equal_the_plain_computation(scan, budget):
     assert fit.tidy()["estimate"].to_numpy() == pytest.approx(beta, abs=1e-10)
     assert fit.tidy()["std_error"].to_numpy() == pytest.approx(np.sqrt(bread.diagonal()), rel=1e-6)
     sums = np.zeros((50_021, len(beta)))
-    np.add.at(sums, rows["id"], scores)
+    np.add.at(sums, rows["id"].to_numpy(), scores)
     clustered = np.sqrt(((sums @ bread) ** 2).sum(axis=0) * 50_021 / 50_020)
     assert fit.with_vcov(cluster="id").tidy()["std_error"].to_numpy() == pytest.approx(
         clustered, rel=2e-6

@@ -37,6 +37,7 @@ def test_random_sparse_data_with_dummies_and_absorbed(seed):
         assert (fit.augment()["fitted"] == 0).arg_true().to_list() == separable_rows(matrix, y)
         assert fit.glance()["rank"].item() == np.linalg.matrix_rank(matrix)
     same(dummies.tidy().tail(1), absorbed.tidy(), 1e-6)
+    same(dummies.anova(test="rao").tail(1), absorbed.anova(test="rao"), 1e-6)
     same(dummies.goodness_of_fit(), absorbed.goodness_of_fit(), 1e-6)
 
 

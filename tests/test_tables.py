@@ -194,7 +194,7 @@ def test_a_standard_must_cover_the_strata(rows):
 
 
 def test_distribution_expressions(given):
-    data = given(pl.DataFrame({"k": [0, 3, None, -1], "mean": [0, 2.5, 1, 1]}))
+    data = given(pl.DataFrame({"k": [0, 3, None, -1], "mean": [0.0, 2.5, 1, 1]}))
     k = pl.col("k").poisson
     found = (
         data.select(
@@ -213,6 +213,40 @@ def test_distribution_expressions(given):
     ]
     assert draws[0].equals(draws[1])
     assert (draws[0]["m"].mean(), draws[0]["m"].var()) == pytest.approx((4, 4), rel=0.02)
+
+
+def test_tails_of_large_means():
+    """The values are R's ppois(k, 1e9, lower.tail = FALSE) and qpois(0.025, 1e11)."""
+    found = pl.select(sf=pp.sf(pl.lit(1_000_158_113), 1e9), ppf=pp.ppf(pl.lit(0.025), 1e11))
+    assert found.row(0) == (pytest.approx(2.8685769327e-07, rel=1e-8), 99_999_380_205)
+
+
+@pytest.mark.parametrize("name", ["^x.*$", "*", "len", "index"])
+def test_awkward_keys(rows, given, name):
+    data = given(pl.DataFrame([s.alias(name) if s.name == "a" else s for s in rows]))
+    for verb in (
+        lambda frame, key: frame.xtab.to_cells(key, "g"),
+        lambda frame, key: frame.xtab.table(key, "b", totals=True),
+        lambda frame, key: frame.xtab.table(key),
+        lambda frame, key: frame.xtab.expected(key, "b"),
+        lambda frame, key: frame.xtab.test("g", "b", "cmh", strata=key),
+        lambda frame, key: frame.xtab.loglinear(f"`{key}` + b").glance(),
+        lambda frame, key: frame.xtab.person_time(pl.lit(0), "t", "y", breaks={"s": [1]}, by=key),
+        lambda frame, key: frame.poisson.describe("y", by=key),
+        lambda frame, key: frame.poisson.rate_ratios("y", "t", key),
+        lambda frame, key: frame.poisson.standardize("y", "t", strata="b", by=key),
+        lambda frame, key: frame.poisson.fit("y ~ x", by=key).evaluate(frame),
+        lambda frame, key: frame.poisson.fit(f"y ~ `{key}`").adjusted_rates(key),
+    ):
+        found, expected = (own.lazy().collect() for own in (verb(data, name), verb(rows, "a")))
+        found.columns = expected.columns
+        same(found, expected)
+
+
+def test_many_bad_rows_do_not_stall_a_stream(given):
+    people = given(pl.DataFrame({"entry": [1.0] * 400_000, "exit": 0.0, "died": 1}))
+    with pytest.raises(pp.DataError, match="400,000 rows"):
+        people.xtab.person_time("entry", "exit", "died", breaks={"age": [1]}).lazy().collect()
 
 
 def test_a_true_poisson_beats_the_rounded_normal():

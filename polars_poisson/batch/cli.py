@@ -17,6 +17,7 @@ app = typer.Typer(
     help="Poisson regression, rates and contingency tables.\n\n"
     "Exit status: 0 on success, 1 for a data or fit failure, 2 for a wrong call.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -225,6 +226,7 @@ def _say(kind: str, message: object) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
         try:

@@ -8,7 +8,7 @@ import polars as pl
 
 from polars_poisson.batch.job_file import Holdout, Input, Job, Model
 from polars_poisson.core.columns import column, require_columns
-from polars_poisson.core.errors import DataError
+from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Tally
 from polars_poisson.data.files.reading import read
@@ -67,8 +67,16 @@ def _used(job: Job) -> list[str] | None:
     return list(dict.fromkeys(names))
 
 
-def _sql(text: str, frame: pl.LazyFrame) -> pl.Expr:
-    require_columns(_roots(text), schema_of(frame))
+def _sql(text: str, frame: pl.LazyFrame, *, condition: bool = False) -> pl.Expr:
+    require_columns(_roots(text), schema := schema_of(frame))
+    try:
+        dtypes = pl.DataFrame(schema=schema).select(pl.sql_expr(text)).dtypes
+    except pl.exceptions.PolarsError as error:
+        dated = any(schema[name].is_temporal() for name in _roots(text))
+        reason = "Write a date as DATE '2024-03-01'." if dated else str(error).partition("\n")[0]
+        raise UsageError(f"{text!r} does not fit the types of its columns. {reason}") from None
+    if len(dtypes) != 1 or (condition and dtypes != [pl.Boolean]):
+        raise UsageError(f"{text!r} is not {'a condition' if condition else 'one column'}.")
     return pl.sql_expr(text)
 
 
@@ -81,16 +89,14 @@ def read_input(job: Job, source: Input, folder: Path) -> tuple[pl.LazyFrame, pl.
         # Data to score may lack the response, and so what is derived from it.
         if source is job.input or set(_roots(text)) <= set(schema_of(frame)):
             frame = frame.with_columns(_sql(text, frame).alias(name))
-    return raw, frame.filter(_sql(source.filter, frame)) if source.filter else frame
+    return raw, frame.filter(_sql(source.filter, frame, condition=True)) if source.filter else frame
 
 
 def _check_rules(job: Job, rows: Frame) -> None:
     """As in an SQL constraint, a rule that gives null is not broken."""
     required = []
     for name, text in job.rules.items():
-        broken, roots = ~_sql(text, rows.lazy()), _roots(text)
-        if schema_of(rows.lazy().select(pl.sql_expr(text))).dtypes() != [pl.Boolean]:
-            raise DataError(f"The rule {name!r} is not a condition.")
+        broken, roots = ~_sql(text, rows.lazy(), condition=True), _roots(text)
         rule = rules.Rule(name, lambda values, _: values, f"It requires: {text}")
         required.append(
             rules.Requirement(
@@ -103,7 +109,7 @@ def _check_rules(job: Job, rows: Frame) -> None:
 
 def _held_out(holdout: Holdout, frame: pl.LazyFrame) -> pl.Expr:
     if holdout.where:
-        return _sql(holdout.where, frame).fill_null(False)
+        return _sql(holdout.where, frame, condition=True).fill_null(False)
     require_columns(filter(None, [holdout.key]), schema_of(frame))
     key = column(holdout.key).cast(pl.String) if holdout.key else pl.row_index()
     # Hashed twice, because one round leaves consecutive numbers in a pattern.
@@ -123,6 +129,8 @@ def load(job: Job, folder: Path) -> JobData:
     if collect(raw.select(pl.len())).item() * len(names) * _BYTES_PER_VALUE <= job.memory_budget:
         require_columns([] if job.person_time else used or [], schema)
         rows = collect(everything.select(map(column, names)))
+    if collect(rows.head(1)).is_empty():
+        raise DataError("There are no rows" + " after the filter" * bool(job.input.filter) + ".")
     _check_rules(job, rows)
     if job.person_time:
         rows = collect(person_time(rows, **job.person_time.given()))

@@ -14,7 +14,7 @@ from polars_poisson.batch.folder import publishing
 from polars_poisson.batch.job_file import TABLE_KINDS, Job, Model, Table, read_job
 from polars_poisson.batch.outputs import write_frame
 from polars_poisson.core.errors import FitError, PoissonError, UsageError
-from polars_poisson.data.files.reading import FilePath, reading
+from polars_poisson.data.files.reading import FilePath, read, reading
 from polars_poisson.data.sources import Frame, collect, open_input
 from polars_poisson.data.spec import make_spec
 from polars_poisson.data.survey import survey
@@ -46,14 +46,15 @@ def _step(name: str) -> Iterator[None]:
         raise
 
 
-def table_arguments(table: Table, folder: Path) -> dict[str, Any]:
+def table_arguments(table: Table, job: Job, folder: Path) -> dict[str, Any]:
     arguments = {
         name: value for name, value in table.given().items() if name not in ("kind", "keys")
     }
     if table.support:
         arguments["support"] = range(table.support[0], table.support[1] + 1)
     if table.standard:
-        arguments["standard"] = job_data.located(folder, table.standard)
+        dialect = job.input.given("decimal", "encoding", "na", "case")
+        arguments["standard"] = read(job_data.located(folder, table.standard), **dialect)
     return arguments
 
 
@@ -130,7 +131,7 @@ def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> 
                 name,
                 collect(
                     TABLE_KINDS[table.kind](
-                        data.rows, *table.keys, **table_arguments(table, folder)
+                        data.rows, *table.keys, **table_arguments(table, job, folder)
                     )
                 ),
             )

@@ -67,10 +67,16 @@ def column(name: str) -> pl.Expr:
     return pl.col(name)
 
 
+def unnamed(series: pl.Series) -> pl.Series:
+    """Series methods look their own name up, and so fail on one that reads as a pattern."""
+    return series.alias("")
+
+
 def as_names(names: Names) -> tuple[str, ...]:
-    found = (names,) if isinstance(names, str) else tuple(() if names is None else names)
+    single = isinstance(names, str) or not isinstance(names, Iterable | None)
+    found: tuple[Any, ...] = (names,) if single else tuple(() if names is None else names)
     if not all(isinstance(name, str) for name in found):
-        raise UsageError(f"Expected column names, not {names!r}.")
+        raise UsageError(f"Expected column names, not {names!r:.80}.")
     if len(set(found)) < len(found):
         raise UsageError(f"A column is named twice in {listing(found)}.")
     return found

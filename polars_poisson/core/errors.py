@@ -4,6 +4,7 @@ import difflib
 import warnings
 from collections.abc import Collection, Iterable
 from inspect import currentframe
+from numbers import Real
 from typing import Any
 
 import polars as pl
@@ -84,10 +85,10 @@ def check_choice(option: str, value: object, choices: Collection[Any]) -> None:
 
 
 def check_conf_level(conf_level: float) -> None:
-    if not 0 < conf_level < 1:
+    if not (isinstance(conf_level, Real) and 0 < float(conf_level) < 1):
         raise UsageError(f"conf_level={conf_level!r} must lie between 0 and 1, such as 0.95.")
 
 
 def check_per(per: float) -> None:
-    if not 0 < per < float("inf"):
+    if not (isinstance(per, Real) and 0 < float(per) < float("inf")):
         raise UsageError(f"per={per!r} must be a positive number.")

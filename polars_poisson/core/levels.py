@@ -20,6 +20,7 @@ def label_expr(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
 
 
 def labels(values: pl.Series) -> pl.Series:
+    values = values.alias("")
     if is_text(values.dtype) or values.dtype.is_integer():
         return values.cast(pl.String)
     return values.to_frame("v").select(label_expr(pl.col("v"), values.dtype)).to_series()
@@ -43,7 +44,7 @@ def natural_key(text: pl.Expr) -> pl.Expr:
         bare.str.normalize("NFKD")
         .str.to_lowercase()
         .str.replace_all(r"\p{Mn}|^[<>≤≥]=? *", "")
-        .str.replace_all(r"([0-9]),([0-9]{3})\b", "${1}${2}")
+        .str.replace_all(r"([0-9]),([0-9]{3})(?:,([0-9]{3}))?([^0-9]|$)", "${1}${2}${3}${4}")
         .str.replace_all(r"([0-9]+)(\.[0-9]+)?", "\x02" + "0" * 24 + "${1}\x02${2}\x01")
         .str.replace_all("\x020*([0-9]{24,})\x02", "${1}")
     )
@@ -63,5 +64,5 @@ def level_order(values: pl.Series) -> pl.Series:
 
 
 def sorted_levels(values: pl.Series) -> pl.Series:
-    distinct = values.unique()
-    return distinct.gather(level_order(distinct))
+    distinct = values.alias("").unique()
+    return distinct.gather(level_order(distinct)).alias(values.name)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, floats, join_blocks, scaled
-from polars_poisson.core.columns import require_columns
-from polars_poisson.core.levels import label_expr
+from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, floats, join_blocks, scaled, total
+from polars_poisson.core.columns import require_columns, unnamed
+from polars_poisson.core.levels import is_text, label_expr, labels
 from polars_poisson.core.parallel import each
 from polars_poisson.data import rules
 from polars_poisson.data.factors import Factor, factorize, join_factors
@@ -59,6 +59,14 @@ class Reading(NamedTuple):
     dropped: Counter[str]
     failures: rules.Failures
 
+    def key_sums(self, spec: Spec, frame: pl.DataFrame) -> list[float]:
+        """Ties each cluster and group column, which no block holds, to the counts."""
+        assert self.batch is not None
+        columns = (unnamed(frame.get_column(name)) for name in (*spec.required, *spec.by))
+        hashes = ((labels(s) if is_text(s.dtype) else s).hash().to_numpy() for s in columns)
+        rows = slice(None) if self.kept is None else self.kept
+        return [total(hashed[rows] / 2.0**64, self.batch.block.y + 1.0) for hashed in hashes]
+
 
 class _Column(NamedTuple):
     name: str
@@ -74,7 +82,7 @@ def selection(spec: Spec, roles: Collection[str] = EVERY_ROLE) -> Selection:
     names = [name.value for node in nodes for name in node.names()]
     measures = {role: measure for role, measure in spec.measures.items() if role in roles}
     names += [m for m in measures.values() if isinstance(m, str)]
-    names += spec.required * ("required" in roles)
+    names += (spec.required + spec.by) * ("required" in roles)
     computed = (m.alias(_COMPUTED.format(r)) for r, m in measures.items() if not isinstance(m, str))
     return Selection(tuple(dict.fromkeys(names)), tuple(computed))
 
@@ -145,7 +153,7 @@ class Reader:
 
     def model_columns(self, frame: pl.DataFrame) -> dict[str, pl.Series]:
         found = {
-            s: frame.get_column(c.source)
+            s: frame.get_column(c.source).alias(s)
             for s, c in self.columns.items()
             if isinstance(c.source, str)
         }

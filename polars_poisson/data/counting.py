@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.columns import column, require_columns
+from polars_poisson.core.columns import column, require_columns, unnamed
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import sorted_levels
 from polars_poisson.data import rules
@@ -134,21 +134,17 @@ class Tally:
 
 
 def report_failures(rows: pl.LazyFrame, required: Sequence[rules.Requirement]) -> None:
-    """Read the bad rows again, to say how many there are and what they hold."""
-    marks = {
-        f"{part}{k}": getattr(r, part)
-        for k, r in enumerate(required)
-        for part in ("values", "broken")
-    }
-    bad = rows.with_columns(**marks).select(*marks).filter(pl.any_horizontal(pl.col("^broken.*$")))
-    marked = [
-        replace(r, values=pl.col(f"values{k}"), broken=pl.col(f"broken{k}"))
-        for k, r in enumerate(required)
-    ]
-    with reading():
-        sum(
-            map(partial(rules.failures, required=marked), bad.collect_batches()), rules.Failures()
-        ).raise_if_any()
+    """Read the rows again, to say how many are bad and what they hold.
+
+    This runs inside other queries, where `collect` is safe but `collect_batches` can deadlock.
+    """
+    found = rules.Failures()
+    for requirement in required:
+        marked = rows.with_columns(requirement.values.alias(_BAD)).filter(requirement.broken)
+        if count := collect(marked.select(pl.len())).item():
+            examples = collect(marked.select(_BAD).head(100)).to_series()
+            found += rules.Failures.of(requirement, count, examples)
+    found.raise_if_any()
     raise DataError("The source changed while it was read.")
 
 
@@ -161,13 +157,12 @@ def in_level_order(frame: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
 
 def levels_of(series: pl.Series) -> pl.Series:
     """An Enum's levels, used or not, or else the values that occur. Null is a level, last."""
-    if isinstance(series.dtype, pl.Enum):
-        return (
-            series.dtype.categories.cast(series.dtype)
-            .extend_constant(None, int(series.has_nulls()))
-            .alias(series.name)
-        )
-    return sorted_levels(series)
+    values, dtype = unnamed(series), series.dtype
+    if dtype.is_nested() or isinstance(dtype, pl.Object | pl.Binary):
+        raise DataError(f"Column {series.name!r} has type {dtype}, which has no levels.")
+    if isinstance(dtype, pl.Enum):
+        values = dtype.categories.cast(dtype).extend_constant(None, int(values.has_nulls()))
+    return sorted_levels(values).alias(series.name)
 
 
 def check_cell_count(sizes: Mapping[str, int]) -> None:

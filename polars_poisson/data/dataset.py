@@ -22,7 +22,7 @@ from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import fold
 from polars_poisson.data.batches import Batch, Reader
-from polars_poisson.data.encoder import changed_source, encode
+from polars_poisson.data.encoder import encode
 from polars_poisson.data.factors import join_factors
 from polars_poisson.data.learning import check_size, learn
 from polars_poisson.data.rules import Failures
@@ -37,12 +37,13 @@ T = TypeVar("T")
 
 
 def _checked_batch(
-    reader: Reader, shape: tuple[int, int] | None, kernel: Callable[[Batch], T], frame: pl.DataFrame
+    reader: Reader, spec: Spec, shape: tuple[int, int] | None, kernel: Callable[[Batch], T], frame: pl.DataFrame
 ) -> tuple[T | None, int, Array | None, Failures]:
-    batch, _, _, failures = reader(frame)
+    batch, _, _, failures = reading = reader(frame)
     if batch is None:
         return None, 0, None, failures
-    return kernel(batch), len(batch.block), imprint(batch, *shape) if shape else None, failures
+    mark = imprint(batch, *shape, reading.key_sums(spec, frame)) if shape else None
+    return kernel(batch), len(batch.block), mark, failures
 
 
 def _listed(batch: Batch) -> list[Batch]:
@@ -80,8 +81,11 @@ class Passes:
         )
         plain = Reader(self.spec, schema)
         shape = None if first is None else (len(plain.factors), len(plain.numbers))
-        checked = partial(_checked_batch, reader, shape, kernel)
-        result, kept, mark, failures = self.input.fold(reader.selection, checked, self.survey.read)
+        checked = partial(_checked_batch, reader, self.spec, shape, kernel)
+        try:
+            result, kept, mark, failures = self.input.fold(reader.selection, checked, self.survey.read)
+        except DataError as error:
+            raise self._changed(f" {error}") from error
         added = [name for variable in self.extra for name in variable.columns]
         if added and all(name in added for name, _ in failures.found):
             failures.raise_if_any()
@@ -95,8 +99,11 @@ class Passes:
             or kept != self.survey.kept
             or not (first is None or same_imprint(first, mark))
         ):
-            raise changed_source()
+            raise self._changed()
         return result
+
+    def _changed(self, detail: str = "") -> DataError:
+        return DataError(f"{self.input.suspects()} has changed since it was first read.{detail} Fit the model again.")
 
     def verify(self, *names: str) -> None:
         """Check that the rows are unchanged, and that each has a value in the named columns."""

@@ -70,15 +70,9 @@ def encode_known(encoding: Encoding, batch: Batch, *, strict: bool) -> tuple[Blo
     return replace(batch.block, codes=tuple(codes), values=tuple(values)), unseen
 
 
-def changed_source(detail: str = "") -> DataError:
-    return DataError(
-        f"The source has changed since it was first read{detail}. Fit the model again."
-    )
-
-
 def encode(encoding: Encoding, batch: Batch) -> Block:
     """Encode rows of the data that the encoding was learnt from."""
     try:
         return encode_known(encoding, batch, strict=True)[0]
     except DataError as error:
-        raise changed_source(f": {listing(error.failures['column'])} has new levels") from None
+        raise DataError(f"{listing(error.failures['column'])} has levels that the fit did not see.") from None

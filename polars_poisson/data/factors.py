@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from polars_poisson.core.blocks import BLOCK_ROWS, Array, even_slices, thinned
+from polars_poisson.core.columns import unnamed
 
 _HASH_SAMPLE = 4_096
 _HASH_SLOTS = 2**16
@@ -25,7 +26,7 @@ def code_type(size: int) -> type[np.integer]:
 
 def factorize(series: pl.Series) -> Factor:
     """Code a column that has no nulls."""
-    dtype = series.dtype
+    dtype, series = series.dtype, unnamed(series)
     if isinstance(dtype, pl.Enum):
         return Factor(series.to_physical().to_numpy(), dtype.categories.cast(dtype))
     if dtype == pl.Boolean:

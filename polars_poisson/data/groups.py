@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from polars_poisson.core.blocks import Array, joint_codes
-from polars_poisson.core.columns import column
+from polars_poisson.core.columns import column, unnamed
 from polars_poisson.core.levels import label_expr, level_order
 from polars_poisson.data.batches import needed_columns
 from polars_poisson.data.factors import code_type, factorize
@@ -32,7 +32,7 @@ def group_ids(frame: pl.DataFrame, keys: Sequence[str]) -> tuple[Array, int]:
     """Each row's group, numbered in level order with the first key slowest, and how many there are."""
     ids, count = None, 1
     for key in keys:
-        ranks, size = _ranks(frame.get_column(key))
+        ranks, size = _ranks(unnamed(frame.get_column(key)))
         ids, count = (
             ranks if ids is None else joint_codes([ranks, ids], [size, count]),
             count * size,

@@ -1,5 +1,6 @@
 """The user's data, in memory, as a scan or in partitions, behind one way to fold over it."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor, Future
@@ -14,7 +15,7 @@ import polars as pl
 
 from polars_poisson.core.blocks import even_slices
 from polars_poisson.core.columns import column
-from polars_poisson.core.errors import DataError, UsageError
+from polars_poisson.core.errors import DataError, UsageError, listing
 from polars_poisson.core.parallel import merge_all
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.files.options import ReadOptions
@@ -92,8 +93,24 @@ class Selection:
         return [*map(column, self.names), *self.computed]
 
 
-class InMemory:
+class _Watched:
+    """Remembers its files as they were, to say which of them have changed."""
+
+    def __init__(self, files: Sequence[Path] = (), name: str = "The source") -> None:
+        self._name, self._stamps = name, {path: _stamp(path) for path in files}
+
+    def suspects(self) -> str:
+        changed = [str(path) for path, stamp in self._stamps.items() if _stamp(path) != stamp]
+        return listing(changed) or self._name
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+
+
+class InMemory(_Watched):
     def __init__(self, frame: pl.DataFrame) -> None:
+        super().__init__()
         self.frame, self.schema = frame.clone(), frame.schema
 
     def whole(self, selection: Selection) -> pl.DataFrame:
@@ -112,8 +129,10 @@ class InMemory:
         return merge_all(map(kernel, self.batches(selection)))
 
 
-class Scan:
-    def __init__(self, frame: pl.LazyFrame, files: Sequence[Path] = ()) -> None:
+class Scan(_Watched):
+    def __init__(self, frame: pl.LazyFrame, files: Sequence[Path] = (), plan: str = "") -> None:
+        scanned = re.search(r"SCAN (\[.*\])", plan)
+        super().__init__(files, f"The source {scanned[1]}" if scanned else "The source")
         self.frame, self.files, self.schema = frame, files, schema_of(frame)
 
     def batches(self, selection: Selection) -> Iterator[pl.DataFrame]:
@@ -167,7 +186,7 @@ def _fold_scan(selection: Selection, kernel: Callable[[pl.DataFrame], T], frame:
     return merge_all(map(kernel, Scan(frame).batches(selection)))
 
 
-class Partitions:
+class Partitions(_Watched):
     """Files or frames that an executor's workers read for themselves."""
 
     def __init__(self, data: Any, executor: Executor) -> None:
@@ -182,6 +201,7 @@ class Partitions:
                 self.partitions.append(Partition(name, as_frame(item)))
         if not self.partitions:
             raise DataError("There are no partitions to read.")
+        super().__init__([own.source for own in self.partitions if isinstance(own.source, Path)])
         self.schema = _partition_schema(self.partitions[0])
 
     @property
@@ -238,7 +258,7 @@ def open_input(
         return InMemory(frame)
     with reading():
         # A DataFrame that was only made lazy needs no copy in batches.
-        if frame.explain(optimized=False).startswith("DF "):
+        if (plan := frame.explain(optimized=False)).startswith("DF "):
             return InMemory(frame.collect(engine="in-memory"))
     local = _is_paths(data) and "://" not in str(data)
-    return Scan(frame, [path for path in find_files(data) if is_binary(path)] if local else ())
+    return Scan(frame, [path for path in find_files(data) if is_binary(path)] if local else (), plan)

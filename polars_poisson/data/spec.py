@@ -22,7 +22,9 @@ LARGEST = "largest"
 def measure_columns(*measures: Measure | None) -> list[str]:
     for measure in measures:
         if not isinstance(measure, str | pl.Expr | None):
-            raise UsageError(f"Expected a column name or a Polars expression, not {measure!r}.")
+            raise UsageError(f"Expected a column name or a Polars expression, not a {type(measure).__name__}.")
+        if isinstance(measure, pl.Expr) and measure.meta.has_multiple_outputs():
+            raise UsageError(f"An expression must give one column, and {measure} may give several.")
     found = ([m] if isinstance(m, str) else m.meta.root_names() for m in measures if m is not None)
     return [name for names in found for name in names]
 
@@ -55,6 +57,7 @@ class Spec:
     reference: Mapping[str, str] = field(default_factory=dict)
     levels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     is_table: bool = False
+    by: tuple[str, ...] = ()
 
     @property
     def sums_suffice(self) -> bool:
@@ -64,6 +67,14 @@ class Spec:
     @property
     def has_exposure(self) -> bool:
         return "exposure" in self.measures or bool(self.formula.offsets)
+
+    def check_applies_to_new_rows(self) -> None:
+        exposure = self.measures.get("exposure")
+        if isinstance(exposure, pl.Expr) and not exposure.meta.is_row_separable():
+            raise UsageError(
+                "The exposure of a row depends on other rows, so it would mean something else in "
+                "new data. Make it a column with with_columns, and fit with that column's name."
+            )
 
     def with_variables(self, variables: Sequence[Variable]) -> "Spec":
         return replace(self, formula=replace(self.formula, variables=tuple(variables)))
@@ -115,4 +126,4 @@ def make_spec(
     else:
         first = {key: label(v) for name, v in (reference or {}).items() for key in keys(name)}
     order = {key: list(map(label, v)) for name, v in (levels or {}).items() for key in keys(name)}
-    return Spec(parsed, family, given, zero, required, first, order, is_table)
+    return Spec(parsed, family, given, zero, required, first, order, is_table, by)

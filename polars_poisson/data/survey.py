@@ -100,7 +100,7 @@ class Survey:
 def _survey_batch(
     reader: Reader, spec: Spec, empty: Pile | None, may_change: bool, frame: pl.DataFrame
 ) -> Survey:
-    batch, kept, dropped, failures = reader(frame)
+    batch, kept, dropped, failures = reading = reader(frame)
     at = np.zeros(0, np.int64) if kept is None else np.flatnonzero(~kept)
     gaps = (
         len(at),
@@ -116,7 +116,8 @@ def _survey_batch(
     if shrinks := empty is not None and would_shrink(block, not spec.sums_suffice, horizon):
         batch = to_cells(batch, not spec.sums_suffice)
     pile = empty and replace(empty, batches=(batch,), has_cells=shrinks)
-    mark = imprint(batch, len(batch.levels), len(batch.numbers)) if may_change else None
+    shape = len(batch.levels), len(batch.numbers)
+    mark = imprint(batch, *shape, reading.key_sums(spec, frame)) if may_change else None
     return Survey(frame.height, dropped, failures, gaps, sums, mark, block.nbytes, pile)
 
 

@@ -103,7 +103,7 @@ def level_totals(batch: Batch) -> tuple[LevelTotals, ...]:
     return tuple(t if t.exposure.all() else t.take(np.flatnonzero(t.exposure)) for t in found)
 
 
-def imprint(batch: Batch, factors: int, numbers: int) -> Array:
+def imprint(batch: Batch, factors: int, numbers: int, keys: list[float]) -> Array:
     """Sums that are equal for rows and their cells, in any order, and move if the data does.
 
     Row 0 holds the sums and row 1 their sizes, against which rounding is judged.
@@ -126,7 +126,7 @@ def imprint(batch: Batch, factors: int, numbers: int) -> Array:
             ]
         )
 
-    return fold(kernel, batch.block.split())
+    return np.hstack([fold(kernel, batch.block.split()), [keys, keys]])
 
 
 def same_imprint(first: Array, second: Array | None) -> bool:

@@ -204,4 +204,5 @@ def require_numbers(name: str, dtype: pl.DataType) -> None:
     if not (dtype.is_numeric() or isinstance(dtype, pl.Boolean | pl.Null)):
         kind = "text" if is_text(dtype) else str(dtype)
         fix = " Convert it to a number, or write C(...) for a factor." * dtype.is_temporal()
+        fix += " Cast it, or parse it if it holds dates." * is_text(dtype)
         raise DataError(f"{name!r} must hold numbers, but it holds {kind}.{fix}")

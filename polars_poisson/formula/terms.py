@@ -164,7 +164,7 @@ class _Algebra:
         masks = sorted(self.expand(node, adding=True), key=int.bit_count)
         terms = [tuple(i for i in self.mentioned if mask >> i & 1) for mask in masks]
         if absorbed is None:
-            if not terms and not self.intercept:
+            if not (terms or self.intercept or self.offsets):
                 raise node.error("The model has no terms and no intercept.")
             return Part(tuple(terms), self.intercept)
         added = set(absorbed.operators) == {"+"}

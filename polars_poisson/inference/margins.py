@@ -35,6 +35,8 @@ def _position(estimates: Estimates, name: str) -> int:
     used = {i for part in encoding.parts for term in part.terms for i in term}
     factors = {encoding.variables[i].name: i for i in sorted(used) if encoding.learnt[i].is_factor}
     by_column = {encoding.variables[i].columns[0]: i for i in factors.values()}
+    if not isinstance(name, str):
+        raise UsageError(f"Expected the name of one factor, not {name!r:.80}.")
     if (found := factors.get(name, by_column.get(name))) is None:
         raise FitError(
             f"{name!r} is not a factor among the model's terms. {suggestion(name, factors)}"

@@ -11,7 +11,7 @@ import scipy
 
 from polars_poisson.core.blocks import Array, Source, Term
 from polars_poisson.core.columns import output
-from polars_poisson.core.errors import FitError, FormulaError, listing
+from polars_poisson.core.errors import DataError, FitError, FormulaError, listing
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.learning import MAX_COLUMNS
 from polars_poisson.data.survey import Survey, dropped_text
@@ -106,7 +106,7 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
         source = large.dataset.source(joint)
         parts = range(len(inner.encoding.parts))
         embeddings = [_embedding(source, joint, part, (small.name, large.name)) for part in parts]
-    except FormulaError as error:
+    except (FormulaError, DataError) as error:
         raise FitError(f"The fits are not on the same data. {error}") from None
     noise = 1e-6 * max(1.0, np.nan_to_num(inner.statistics["dispersion"]))
     if score_statistic(source, inner.solution, inner.solution.predictors) > noise:

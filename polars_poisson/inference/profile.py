@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from polars_poisson.core.blocks import Array
-from polars_poisson.core.errors import FitError, UsageError
+from polars_poisson.core.errors import FitError, UsageError, warn
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.inference.estimates import Estimates
@@ -38,6 +38,7 @@ def _refitter(problem: Problem, full: Solution, column: int) -> Callable[[float]
     def refit(value: float) -> Solution:
         held = design.spread(np.array([value]), np.array([column]))
         if design.layout.absorbed:
+            held[others] = count.coefficients[others]
             return solve_absorbed(problem.source, design, others, problem.precision, held)
         if count.is_regular:
             start = restricted(full, count.free != column, held - count.coefficients)
@@ -114,5 +115,9 @@ def profile_limits(estimates: Estimates, dataset: Dataset, conf_level: float) ->
         of_column = partial(_limits, estimates, problem, z=cutoff(conf_level))
         columns = np.flatnonzero(np.isin(estimates.status, ("ok", "separated"))).tolist()
         for column in tracked(columns, "Profiling", len(columns)):
-            limits[column] = of_column(column)
+            try:
+                with np.errstate(all="ignore"):
+                    limits[column] = of_column(column)
+            except FitError as error:
+                warn(f"The limits of {estimates.names[column][1].name!r} are null. {error}")
     return limits

@@ -89,7 +89,8 @@ def score_statistic(source: Source, null: Solution, wider: Sequence[Predictor]) 
 
         def weigh(products: Products) -> tuple[Array, Array, None]:
             terms = null.family.terms(products.block, null.evaluate(products.block)[1])
-            return terms.curvatures[0], terms.scores[0], None
+            counted = terms.curvatures[0] > 1e-200  # Separated rows must weigh exactly nothing.
+            return terms.curvatures[0] * counted, terms.scores[0] * counted, None
 
         system = LevelSystem(gather(source), wider[0].design, wider[0].free, weigh, Effort())
         return float(system.right @ system.with_columns.solve(system.right, 1e-8)[0])

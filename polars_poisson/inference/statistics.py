@@ -50,7 +50,9 @@ def summarise(
     residual = np.asarray(totals.nobs - rank, float)
     dispersion = pearson / np.where(residual > 0, residual, np.nan)
     quasi = family == "quasipoisson"
-    variance = dispersion if quasi else np.ones_like(residual)
+    # What is left of an exact fit is rounding error, which is no estimate of scale.
+    estimated = np.where(pearson > 1e-20 * totals.events, dispersion, np.nan)
+    variance = estimated if quasi else np.ones_like(residual)
     log_lik = (np.nan if quasi else totals.saturated) - loss / 2
     parameters = rank + (family == "negbin")
     with np.errstate(all="ignore"):

@@ -48,7 +48,7 @@ def tested(test: str, raw: Array, df: Array, largest: Estimates) -> tuple[Array,
     statistics, raw = largest.statistics, np.where(df > 0, np.maximum(raw, 0), np.nan)
     with np.errstate(all="ignore"):
         if test == "f":
-            ratio = raw / df / statistics["dispersion"]
+            ratio = raw / df / (statistics["dispersion"] if statistics["scale"] > 0 else np.nan)
             return ratio, scipy.special.fdtrc(df, statistics["df_residual"], ratio)
         statistic = raw if test == "wald" else raw / statistics["scale"] ** 2
         return statistic, scipy.special.chdtrc(df, statistic)

@@ -80,7 +80,12 @@ def contrast(
 ) -> pl.DataFrame:
     places = {name: k for k, name in enumerate(term_labels(estimates))}
     row = np.zeros((1, len(estimates.names)))
+    if not isinstance(weights, Mapping):
+        raise UsageError("A contrast maps terms to weights, such as {'age[65+]': 1, 'age[55-64]': -1}.")
+    references = {f"{item.variable.name}[{item.labels[0]}]" for item in estimates.encoding.factors}
     for name, weight in weights.items():
+        if name in references - places.keys():
+            continue  # Its coefficient is zero.
         if name not in places:
             raise FitError(f"The model has no coefficient {name!r}. {suggestion(name, places)}")
         row[0, places[name]] = weight

@@ -14,7 +14,7 @@ from polars_poisson.model.grouped_fit import GroupedFit, across_groups
 
 def _grouped(fits: list[Fit], least: int) -> list[GroupedFit]:
     if len(fits) < least or not all(isinstance(fit, Fit) for fit in fits):
-        raise UsageError(f"Expected {least} or more fits.")
+        raise UsageError(f"Expected {least} or more fits, as separate arguments.")
     if len({fit.by for fit in fits}) > 1:
         raise FitError("The fits are not on the same rows: they differ in by=.")
     return [fit for fit in fits if isinstance(fit, GroupedFit)]

@@ -97,6 +97,8 @@ def cautions(estimates: Estimates) -> list[str]:
         found.append(
             f"The fit did not converge in {solution.iterations} iterations, so its numbers are not reliable."
         )
+    if np.isnan(estimates.statistics["scale"]) and estimates.statistics["df_residual"] > 0:
+        found.append("The model fits every row exactly, so the scale and the errors are null.")
     if solution.count.directions:
         found.append(_separation(estimates))
     drifting = (estimates.status == "separated") & [

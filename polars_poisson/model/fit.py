@@ -103,7 +103,7 @@ class Fit:
         --------
         >>> fit = valve.poisson.fit("Deaths ~ Age", exposure="TimeAtRisk")
         >>> fit.tidy(exponentiate=True).select("term", pl.col("estimate").round(4)).rows()
-        [('(Intercept)', 0.0015), ('Age[55+]', 3.4892)]
+        [('(Intercept)', 0.0015), ('Age[55+]', 3.4893)]
         """
         return self._tidy(
             frames.TidyOptions(conf_level, exponentiate, conf_method, dist, include_reference, per)
@@ -270,6 +270,7 @@ class Fit:
 
     def _rows(self, data: Data | None, verb: str) -> Frame:
         if data is not None:
+            self._scorer.spec.check_applies_to_new_rows()
             return as_frame(data, [*self.by, *needed_columns(self._scorer.spec)])
         if self._origin is None:
             raise without_data(verb)

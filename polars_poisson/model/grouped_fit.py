@@ -85,7 +85,7 @@ class GroupedFit(Fit):
     def _keyed(self, pieces: Iterable[Piece]) -> pl.DataFrame:
         numbers, results = zip(*pieces, strict=True)
         groups, rows = np.concatenate(numbers), pl.concat(results, how="diagonal", rechunk=True)
-        if len(results) > 1:
+        if (np.diff(groups) < 0).any():
             order = np.argsort(groups, kind="stable")
             groups, rows = groups[order], rows[order]
         return with_keys(self._groups.table[groups], rows)

@@ -81,6 +81,8 @@ class Prediction:
             raise UsageError(
                 "type='zero' is the probability of a structural zero, and needs family='zip'."
             )
+        if "exposure" in self.roles(spec):
+            spec.check_applies_to_new_rows()
         if self.per != 1 and self.kind != "rate":
             raise UsageError("per= scales rates, so it needs type='rate'.")
         if self.conf_level is not None:

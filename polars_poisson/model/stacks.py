@@ -240,7 +240,7 @@ def _fit_chunk(
         "n_cells": sizes[:, 0],
         "iterations": stack.iterations,
     }
-    sound &= ~cancels(totals, found["null_deviance"])
+    sound &= ~cancels(totals, found["null_deviance"]) & ~np.isnan(found["scale"])
     for item, levels in zip(encoding.factors, seen, strict=True):
         sound &= (levels.sum(axis=1) > 1) & (
             levels[:, 0] | (item.variable.source.text not in spec.reference)

@@ -44,7 +44,7 @@ def _by_rate(
         raise DataError("The data has no rows that the model can score.")
     table = table.sort(own("rate"))
     parts = (
-        in_level_order(table, keys).partition_by(list(map(column, keys)), maintain_order=True)
+        in_level_order(table, keys).partition_by(list(keys), maintain_order=True)
         if keys
         else [table]
     )

@@ -211,8 +211,7 @@ def table(
             _unique("null", [row, *levels])
             if v is None
             else _unique(f"{column}={v}", levels)
-            if v == row
-            else v
+            if v in (row, "") else v
             for v in levels
         ]
     whole = counts.sum()

@@ -131,6 +131,8 @@ def distribution(
 
     `support`, such as `range(-6, 25)`, defaults to every k from 0 to the largest count.
     """
+    if not isinstance(support, Iterable | None):
+        raise UsageError("support= is the counts to show, such as range(25).")
     counts = _Counts.of(data, count, freq)
     k = np.fromiter(
         islice(range(int(counts.k[-1]) + 1) if support is None else support, MAX_SUPPORT + 1), float

@@ -1,15 +1,18 @@
 """The Poisson distribution as Polars expressions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import polars as pl
 import scipy
 
 from polars_poisson.core.blocks import Array
-from polars_poisson.core.errors import DataError
+from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.data.spec import Measure, measure_expr
-from polars_poisson.solver.families import log_probability
+from polars_poisson.solver.families import POISSON, log_probability
+
+_LARGE_MEAN = 1e5
 
 
 def _numbers(value: Measure | float) -> pl.Expr:
@@ -19,8 +22,9 @@ def _numbers(value: Measure | float) -> pl.Expr:
 
 
 def _means(series: pl.Series) -> Array:
-    if len(bad := series.filter((series < 0) | ~series.is_finite())):
-        raise DataError(f"A Poisson mean must be finite and not negative, but one is {bad[0]}.")
+    series = series.alias("")
+    if len(bad := series.filter(~series.is_between(0, 1e18))):
+        raise DataError(f"A Poisson mean must lie between 0 and 1e18, but one is {bad[0]}.")
     return series.to_numpy()
 
 
@@ -50,20 +54,41 @@ def pmf(k: Measure, mean: Measure | float) -> pl.Expr:
     return _elementwise(lambda k, mean: np.exp(log_probability(k, mean)), k, mean)
 
 
+def _tail(k: Array, mean: Array, side: int) -> Array:
+    """P(Y <= k) for `side` 1, and P(Y > k) for -1.
+
+    SciPy's incomplete gamma function fails in the far tails of large means. There the first terms
+    of Temme's (1979) uniform expansion are good to about 1e-9.
+    """
+    result: Array = (scipy.stats.poisson.cdf if side > 0 else scipy.stats.poisson.sf)(k, mean)
+    far = (mean > _LARGE_MEAN) & (np.abs(k - mean) > 3 * np.sqrt(mean)) & (k >= 0) & np.isfinite(k)
+    shape, mean = np.floor(k[far]) + 1, mean[far]
+    z = np.sign(shape - mean) * np.sqrt(POISSON.unit_deviance(shape, mean))
+    correction = np.sqrt(shape) / (mean - shape) + 1 / z - 1 / (540 * shape**1.5)
+    result[far] = scipy.special.ndtr(side * z) + side * scipy.stats.norm.pdf(z) * correction
+    return result
+
+
 def cdf(k: Measure, mean: Measure | float) -> pl.Expr:
     """P(Y <= k)."""
-    return _elementwise(scipy.stats.poisson.cdf, k, mean)
+    return _elementwise(partial(_tail, side=1), k, mean)
 
 
 def sf(k: Measure, mean: Measure | float) -> pl.Expr:
     """P(Y > k)."""
-    return _elementwise(scipy.stats.poisson.sf, k, mean)
+    return _elementwise(partial(_tail, side=-1), k, mean)
 
 
 def _quantile(p: Array, mean: Array) -> Array:
     if ((p < 0) | (p > 1)).any():
         raise DataError("A probability must lie between 0 and 1.")
-    return np.where(mean == 0, 0.0, np.maximum(scipy.stats.poisson.ppf(p, mean), 0))
+    result = np.maximum(scipy.stats.poisson.ppf(p, np.minimum(mean, _LARGE_MEAN)), 0)
+    large = (mean > _LARGE_MEAN) & (p > 0) & (p < 1)
+    z, big = scipy.special.ndtri(p[large]), mean[large]
+    # Cornish and Fisher's expansion is within one of the answer.
+    guess = np.floor(big + z * np.sqrt(big) + (z * z - 1) / 6 - z**3 / (72 * np.sqrt(big))) - 1
+    result[large] = guess + sum(_tail(guess + step, big, 1) < p[large] for step in range(3))
+    return np.where(mean == 0, 0.0, result)
 
 
 def ppf(p: Measure, mean: Measure | float) -> pl.Expr:
@@ -83,4 +108,9 @@ def sample(mean: Measure, *, seed: int | None = None) -> pl.Expr:
         counts = pl.Series(np.random.default_rng(seed).poisson(np.nan_to_num(means)))
         return counts.scatter(np.flatnonzero(np.isnan(means)), None)
 
-    return _numbers(mean).map_batches(draw, return_dtype=pl.Int64, is_elementwise=seed is None)
+    if seed is not None and seed < 0:
+        raise UsageError("A seed cannot be negative.")
+    means = _numbers(mean)
+    if not means.meta.root_names():  # A constant mean still needs a draw for each row.
+        means = means + pl.zeros(pl.len())
+    return means.map_batches(draw, return_dtype=pl.Int64, is_elementwise=seed is None)

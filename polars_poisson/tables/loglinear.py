@@ -12,7 +12,7 @@ from polars_poisson.core.errors import DataError, FormulaError
 from polars_poisson.core.levels import sorted_levels
 from polars_poisson.data.counting import completed
 from polars_poisson.data.sources import Data, InMemory, as_frame, collect, schema_of
-from polars_poisson.data.spec import Measure, Reference, make_spec, measure_columns
+from polars_poisson.data.spec import Measure, Reference, make_spec, measure_columns, measure_expr
 from polars_poisson.data.survey import MEMORY_BUDGET
 from polars_poisson.formula.syntax import parse_expression
 from polars_poisson.model.estimation import Settings
@@ -33,7 +33,8 @@ def loglinear(
     """Fit a log-linear model to the complete table of the columns in `terms`.
 
     Every column is a factor, and the observations are the cells. `glance` adds `n_total`,
-    `bic_deviance` and `dissimilarity`; its `n_dropped` counts the people with a null key.
+    `bic_deviance` and `dissimilarity`; its `n_dropped` counts the people with a null key or in a
+    structural zero.
 
     Parameters
     ----------
@@ -59,13 +60,13 @@ def loglinear(
     cells, counts = counted(frame, keys, freq, whole=True)
     response = next(name for k in range(len(keys) + 1) if (name := "n" + "_" * k) not in keys)
     cells = cells.with_columns(counts.alias(response)).drop_nulls()
-    dropped = int(counts.sum()) - int(cells[response].sum())
+    known = int(cells[response].sum())
     if cells.is_empty():
         raise DataError("The table has no rows.")
     cells = completed(cells, [sorted_levels(cells[key]) for key in keys])
     if structural_zeros is not None:
         require_columns(measure_columns(structural_zeros), cells.columns)
-        cells = collect(cells.lazy().filter(~structural_zeros.fill_null(False)))
+        cells = collect(cells.lazy().filter(~measure_expr(structural_zeros).fill_null(False)))
     formula = f"{response} ~ {terms.strip().removeprefix('~').strip()}"
     spec = make_spec(
         formula, cells.schema, measures={}, reference=reference, levels=levels, is_table=True
@@ -73,14 +74,15 @@ def loglinear(
     fit = fit_spec(InMemory(cells), spec, Settings("model", (), MEMORY_BUDGET), is_lazy=False)
     estimates, observed = fit._estimates, cells[response].to_numpy()
     found, people = estimates.statistics, float(observed.sum())
+    dropped = {"a null key": int(counts.sum()) - known, "a structural zero": known - int(people)}
     more = {
-        "n_dropped": dropped,
+        "n_dropped": sum(dropped.values()),
         "n_total": people,
         "bic_deviance": found["deviance"] - found["df_residual"] * np.log(people),
         "dissimilarity": np.abs(observed - cells.select(fit.expr()).to_series().to_numpy()).sum()
         / (2 * people),
     }
     estimates = replace(
-        estimates, statistics={**found, **more}, dropped={"a null key": dropped} if dropped else {}
+        estimates, statistics={**found, **more}, dropped={why: n for why, n in dropped.items() if n}
     )
     return Fit(estimates, fit._dataset, fit._origin)

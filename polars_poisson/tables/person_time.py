@@ -1,9 +1,10 @@
 """From a row per person to events and time at risk by band."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -52,11 +53,9 @@ class _Bands:
     def of(
         cls, name: str, breaks: Sequence[Any], unit: float, *, calendar: bool, zone: str | None
     ) -> "_Bands":
-        points = list(breaks)
-        if not points or any(
-            isinstance(point, date) != calendar or isinstance(point, str) for point in points
-        ):
-            wanted = "dates, or else give the scale an origin=" if calendar else "numbers"
+        points = list(breaks) if isinstance(breaks, Iterable) else []
+        if not points or not all(isinstance(point, date if calendar else Real) for point in points):
+            wanted = "a list of dates, unless it has an origin=" if calendar else "a list of numbers"
             raise UsageError(f"The breaks of {name!r} must be {wanted}.")
         if calendar:
             moments = pl.Series(

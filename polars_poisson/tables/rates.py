@@ -8,7 +8,7 @@ import polars as pl
 import scipy
 
 from polars_poisson.core.blocks import Array, floats
-from polars_poisson.core.columns import Names, as_names, output, require_columns, with_keys
+from polars_poisson.core.columns import Names, as_names, column, output, require_columns, with_keys
 from polars_poisson.core.errors import DataError, check_conf_level, check_per, suggestion
 from polars_poisson.core.levels import label, labels
 from polars_poisson.data import rules
@@ -29,19 +29,21 @@ def events_and_exposure(
     count: Measure,
     exposure: Measure,
     keys: tuple[str, ...],
-    freq: Measure | None,
-    finish: Finish,
+    freq: Measure | None, finish: Finish, known: tuple[str, ...] = (),
 ) -> Frame:
-    """Totals by key. A row that lacks either its count or its exposure gives neither."""
+    """Totals by key. A row that lacks either its count or its exposure gives neither.
+
+    Nor does one with a null in a `known` key.
+    """
     frame = as_frame(data, [*keys, *measure_columns(count, exposure, freq)])
     require_columns(keys, schema := schema_of(frame))
     events, time = Amount.of(count, schema), Amount.of(exposure, schema)
     rows, required = frequency(freq, schema, whole=True)
     required += events.must_be(COUNTS) + time.must_be(rules.EXPOSURE, events.values)
-    whole = events.values.is_not_null() & time.values.is_not_null()
+    whole = pl.all_horizontal(own.is_not_null() for own in (events.values, time.values, *map(column, known)))
     sums = {
-        "<events>": times(pl.when(whole).then(events.values), rows),
-        "<exposure>": times(pl.when(whole).then(time.values), rows),
+        "<events>": times(pl.when(whole).then(events.values.cast(pl.Float64)), rows),
+        "<exposure>": times(pl.when(whole).then(time.values.cast(pl.Float64)), rows),
         "<dropped>": ~whole,
     }
 
@@ -191,7 +193,7 @@ def rate_ratios(
         )
 
     result = collect(
-        events_and_exposure(data, count, exposure, as_names([factor, *layers]), freq, finish)
+        events_and_exposure(data, count, exposure, as_names([factor, *layers]), freq, finish, layers)
     )
     if result.is_empty():
         raise DataError(f"{factor!r} has fewer than two levels.")

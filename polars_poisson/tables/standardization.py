@@ -41,6 +41,8 @@ def _standard_values(standard: Data, strata: pl.DataFrame, name: str, used: Arra
         raise DataError(
             f"The standard has the stratum {listing(keys.filter(keys.is_duplicated()).row(0))} twice."
         )
+    if not values.any():
+        raise DataError(f"Every {name} of the standard is 0.")
     at = find_groups(strata, keys)
     if len(lacking := np.flatnonzero((at < 0) & used)):
         raise DataError(
@@ -104,13 +106,13 @@ def standardize(
     check_choice("method", method, ("direct", "indirect"))
     check_per(per)
     check_conf_level(conf_level)
-    groups, layers = as_names(by), as_names(strata)
+    groups, layers, is_direct = as_names(by), as_names(strata), method == "direct"
     if not layers:
         raise UsageError("strata= must name one or more columns, such as an age band.")
 
     def finish(keys: pl.DataFrame, *amounts: Array) -> pl.DataFrame:
         rows, columns, events, time, dropped = as_grid(keys, groups, layers, *amounts)
-        pooled, is_direct = time.sum(axis=0), method == "direct"
+        pooled = time.sum(axis=0)
         if standard is not None and keys.height:
             values = (
                 _standard_values(standard, columns, "weight" if is_direct else "rate", pooled > 0)
@@ -138,4 +140,4 @@ def standardize(
             }
         return with_keys(rows, output(**numbers, n_dropped=dropped.sum(axis=1)))
 
-    return events_and_exposure(data, count, exposure, as_names([*groups, *layers]), freq, finish)
+    return events_and_exposure(data, count, exposure, as_names([*groups, *(name for name in layers if is_direct or name not in groups)]), freq, finish)

@@ -25,7 +25,7 @@ class ReadOptions:
     def __post_init__(self) -> None:
         check_choice("decimal", self.decimal, (None, ".", ","))
         check_choice("case", self.case, (None, "keep", "lower"))
-        if self.separator is not None and len(self.separator.encode()) != 1:
+        if self.separator not in (None, "\\t") and len(str(self.separator).encode()) != 1:
             raise UsageError(f"separator={self.separator!r} must be one ASCII character.")
         if (self.skip_rows or 0) < 0:
             raise UsageError("skip_rows cannot be negative.")

@@ -1,16 +1,18 @@
 """From a path, glob or folder to a LazyFrame."""
 
 import glob
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import polars as pl
 
 from polars_poisson.core.columns import as_names
-from polars_poisson.core.errors import DataError, listing
+from polars_poisson.core.errors import DataError, UsageError, listing, suggestion
 from polars_poisson.data.files.options import ReadOptions
 from polars_poisson.data.files.sheets import not_in_encoding, read_workbook, scan_delimited
 from polars_poisson.data.files.types import typed
@@ -18,7 +20,7 @@ from polars_poisson.data.files.types import typed
 FilePath = str | PathLike[str]
 
 _FORMATS = {
-    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".parquet", ".pq", ".parq", ""), "parquet"),  # Hive writes no suffix.
     **dict.fromkeys((".arrow", ".ipc", ".feather"), "ipc"),
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "text"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook"),
@@ -83,6 +85,11 @@ def scan_binary(files: Sequence[Path], *, hive: bool = True) -> pl.LazyFrame:
     return frame
 
 
+def _hive_keys(path: Path) -> dict[str, str]:
+    pairs = (part.partition("=") for part in path.parent.parts if "=" in part)
+    return {key: unquote(value) for key, _, value in pairs}
+
+
 def is_binary(path: Path) -> bool:
     return _format(path) in ("parquet", "ipc")
 
@@ -93,13 +100,15 @@ def scan_files(
     kinds = {_format(path) for path in files}
     if len(kinds) > 1:
         raise DataError(f"The files are of different formats: {listing(sorted(kinds))}.")
-    frames, schemas = [], []
+    frames, schemas, separator = [], [], ""
     for path in files:
         with reading(path):
             if is_binary(path):
                 frames.append(scan_binary([path], hive=False))
             else:
-                frames.append((scan_delimited if "text" in kinds else read_workbook)(path, options))
+                frame, separator = (scan_delimited if "text" in kinds else read_workbook)(path, options)
+                keys = _hive_keys(path).items()
+                frames.append(frame.with_columns(pl.lit(v).alias(k) for k, v in keys if k not in frame.collect_schema()))
             schemas.append(frames[-1].collect_schema())
         check_same_columns(path, schemas[-1], files[0], schemas[0])
     if is_binary(files[0]):
@@ -109,11 +118,16 @@ def scan_files(
     with reading(name):
         raw = pl.concat(frames, how="diagonal")
         try:
-            table = typed(raw.collect().lazy() if small else raw, options, used)
+            table = typed(raw.collect().lazy() if small else raw, options, used, separator)
         except pl.exceptions.ComputeError as error:
-            if "utf-8" not in str(error).lower():
+            if "utf-8" in str(error).lower():
+                raise not_in_encoding(name, options.encoding) from None
+            if not re.search("more fields|extra.columns|malformed|escaped", str(error)):
                 raise
-            raise not_in_encoding(name, options.encoding) from None
+            raise DataError(
+                f"A row of {name!r} has more fields than its header, or a stray quotation mark. "
+                "Put values that hold the separator or a quote in double quotes."
+            ) from None
         return table.collect().lazy() if small else table
 
 
@@ -134,5 +148,8 @@ def read(
         `text`, columns to keep as text; `date_format`, such as `"%d/%m/%Y"`; `case` (`"keep"` or
         `"lower"`) for labels that differ only in case; `sheet`; `skip_rows` above the header.
     """
+    for name in options:
+        if name not in (known := ReadOptions.__dataclass_fields__):
+            raise UsageError(f"There is no option {name!r}. {suggestion(name, known)}")
     options |= {name: as_names(options[name]) for name in ("na", "text") if name in options}
     return scan_files(find_files(source), ReadOptions(**options), used)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,10 +28,15 @@ def _header_row(rows: Sequence[Sequence[str | None]], options: ReadOptions, path
     body = occupied[len(occupied) // 2 :]
     fields = Counter(len(rows[k]) for k in body).most_common(1)[0][0]
     used = set().union(*(filled[k] for k in body if len(rows[k]) == fields))
-    # R and pandas leave the name of the first column empty.
-    needed = used - {0} if len(used) > 2 else used
-    header = next((k for k in occupied if needed <= filled[k]), occupied[0])
-    if any(len(filled[k]) > max(2, len(used) // 2) for k in occupied if k < header):
+    header = next((k for k in occupied if used <= filled[k]), occupied[0])
+    above = [k for k in occupied if k < header]
+    like_data = any(re.fullmatch(r"[-+]?[\d.,]+", (cell or "").strip()) for cell in rows[header])
+    if above and above[-1] == header - 1 and filled[header - 1] != {0}:
+        # R and pandas leave the name of the row labels empty, or leave it out.
+        lacks_one_name = len(used - filled[header - 1]) == 1
+        if lacks_one_name and (like_data or len(rows[header - 1]) == fields):
+            header, like_data = above.pop(), False
+    if any(len(filled[k]) > (1 if like_data else max(2, len(used) // 2)) for k in above):
         problem = f"It is not clear which row of {str(path)!r} holds the column names."
         raise unclear(problem, ("skip_rows", "to the number of rows above them"))
     return header
@@ -48,7 +54,8 @@ def not_in_encoding(path: Path | str, encoding: str) -> DataError:
     return unclear(problem, ("encoding", "to its encoding, such as cp1252 or utf-16"))
 
 
-def scan_delimited(path: Path, options: ReadOptions) -> pl.LazyFrame:
+def scan_delimited(path: Path, options: ReadOptions) -> tuple[pl.LazyFrame, str]:
+    """The table, and its separator."""
     from clevercsv import Detector
 
     is_utf8 = options.encoding.lower().replace("-", "") in ("utf8", "utf8sig")
@@ -64,7 +71,7 @@ def scan_delimited(path: Path, options: ReadOptions) -> pl.LazyFrame:
     if "\0" in sample:
         raise not_in_encoding(path, options.encoding)
     lines = io.StringIO(sample).readlines()[: _SAMPLE_ROWS + (options.skip_rows or 0)]
-    separator = options.separator
+    separator = options.separator and options.separator.replace("\\t", "\t")
     if separator is None:
         dialect = Detector().detect("".join(lines[-_SAMPLE_ROWS:]), delimiters=_SEPARATORS)
         separator = (dialect and dialect.delimiter) or ","
@@ -74,9 +81,16 @@ def scan_delimited(path: Path, options: ReadOptions) -> pl.LazyFrame:
     except csv.Error as error:
         raise DataError(f"{str(path)!r} is not a CSV file: {error}.") from None
     at = _header_row([row for row, _ in rows], options, path)
-    width = max(len(row) for row, _ in rows[at:] if not any(row[len(rows[at][0]) :]))
-    names = _names(rows[at][0] + [""] * (width - len(rows[at][0])), path)
-    return pl.scan_csv(
+    header, body = rows[at][0], [(row, line) for row, line in rows[at + 1 :] if any(row)]
+    if not body:
+        raise DataError(f"{str(path)!r} has no rows below its header.")
+    if all(len(row) == len(header) + 1 and row[-1] for row, _ in body):
+        header = ["", *header]
+    if wide := [line for row, line in body[:-1] if any(row[len(header) :])]:
+        raise DataError(f"Line {wide[0]} of {str(path)!r} has more fields than its header. Quote values that hold {separator!r}.")
+    width = max(len(row) for row, _ in rows[at:] if not any(row[len(header) :]))
+    names = _names(header + [""] * (width - len(header)), path)
+    table = pl.scan_csv(
         source,
         has_header=False,
         separator=separator,
@@ -86,9 +100,11 @@ def scan_delimited(path: Path, options: ReadOptions) -> pl.LazyFrame:
         raise_if_empty=False,
         glob=False,
     )
+    return table, separator
 
 
-def read_workbook(path: Path, options: ReadOptions) -> pl.LazyFrame:
+def read_workbook(path: Path, options: ReadOptions) -> tuple[pl.LazyFrame, str]:
+    """The table, and an empty separator."""
     try:
         import fastexcel
     except ImportError:
@@ -121,4 +137,4 @@ def read_workbook(path: Path, options: ReadOptions) -> pl.LazyFrame:
         for s in frame
         if s.dtype.is_float() and ((s % 1 == 0) & (s.abs() < 2**53)).all()
     ]
-    return frame.with_columns(*days, *whole).lazy()
+    return frame.with_columns(*days, *whole).lazy(), ""

@@ -21,9 +21,9 @@ _DAYS = [
     ),
     *("%d %B %Y", "%d-%B-%Y", "%d-%B-%y", "%d%B%Y", "%B %d, %Y", "%B %d %Y"),
 ]
-_TIMES = ("", " %H:%M:%S%.f", "T%H:%M:%S%.f", "T%H:%M:%S%.fZ", " %H:%M")
+_TIMES = ("", " %H:%M:%S%.f", "T%H:%M:%S%.f", "T%H:%M:%S%.fZ", " %H:%M", "T%H:%M:%S%.f%#z", " %H:%M:%S%.f%#z")
 _DATE_LIKE = r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ]?[A-Za-z]{3,9}[- ]?\d{2,4}|[A-Za-z]{3,9} \d{1,2},? \d{4})"
-_SUMMARY_ROW = r"(?i)^(grand )?(total|totals|sum)$"
+_SUMMARY_ROW = r"(?i)^((grand )?totals?|sum|all|overall)\W*$"
 _PROFILE_VALUES = 100_000
 
 
@@ -37,7 +37,7 @@ def _as_number(text: pl.Expr, decimal: str) -> pl.Expr:
     return plain.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
 
 
-def typed(raw: pl.LazyFrame, options: ReadOptions, used: Collection[str] | None) -> pl.LazyFrame:
+def typed(raw: pl.LazyFrame, options: ReadOptions, used: Collection[str] | None, separator: str) -> pl.LazyFrame:
     """Trim, drop empty rows and type every column. Unclear columns that are not `used` stay text."""
     schema = raw.collect_schema()
     require_columns(options.text, schema)
@@ -49,8 +49,7 @@ def typed(raw: pl.LazyFrame, options: ReadOptions, used: Collection[str] | None)
     ).filter(pl.any_horizontal(pl.all().is_not_null()))
     _check_names(list(schema), options, used)
     profiles = _profiles(lf, texts)
-    _check_last_row(lf, schema)
-    typer = _Typer(lf, options, profiles)
+    typer = _Typer(lf, options, profiles, separator)
     columns = []
     for name in texts:
         try:
@@ -60,7 +59,9 @@ def typed(raw: pl.LazyFrame, options: ReadOptions, used: Collection[str] | None)
                 raise
     as_text = [column(name).cast(pl.String) for name in options.text if name not in texts]
     unnamed = [n for n in texts if re.fullmatch(r"column_\d+", n) and not profiles[n]["filled"]]
-    return lf.with_columns(*columns, *as_text).drop(unnamed)
+    table = lf.with_columns(*columns, *as_text).drop(unnamed)
+    _refuse_totals(table)
+    return table
 
 
 def _check_names(names: list[str], options: ReadOptions, used: Collection[str] | None) -> None:
@@ -71,15 +72,23 @@ def _check_names(names: list[str], options: ReadOptions, used: Collection[str] |
             raise unclear(problem, ("case", "to 'keep' if they are different columns"))
 
 
-def _check_last_row(lf: pl.LazyFrame, schema: pl.Schema) -> None:
-    """A row of totals would count everything twice."""
-    last = lf.tail(2).collect().rows()
-    filled = [[cell for cell in row if cell is not None] for row in last]
-    summary = [isinstance(row[0], str) and re.match(_SUMMARY_ROW, row[0]) for row in filled]
-    if len(last) == 2 and len(schema) > 1 and summary[1] and not summary[0]:
-        first = column(schema.names()[last[1].index(filled[1][0])])
-        if lf.select((first == filled[1][0]).sum()).collect().item() == 1:
-            raise DataError(f"The last row is a {filled[1][0]!r} row, not data. Delete it.")
+def _refuse_totals(table: pl.LazyFrame) -> None:
+    """A row that is called a total, or has no label, and holds the sums, counts everything twice."""
+    schema = table.collect_schema()
+    texts = [column(name) for name, dtype in schema.items() if dtype == pl.String]
+    numbers = [column(name) for name, dtype in schema.items() if dtype.is_numeric()]
+    if not (texts and numbers):
+        return
+    named = pl.any_horizontal(text.str.contains(_SUMMARY_ROW) for text in texts).fill_null(False)
+    nameless = pl.all_horizontal(text.is_null() for text in texts)
+    suspects = table.with_columns(named.alias("<named>")).filter(named | nameless).head(50).collect()
+    if suspects.is_empty():
+        return
+    *sums, height = table.select(*(own.sum() for own in numbers), pl.len().alias("<rows>")).collect().row(0)
+    halves = [(2 * own - whole).abs() < 1e-4 * abs(whole) for own, whole in zip(numbers, sums, strict=True)]
+    found = pl.when("<named>").then(pl.any_horizontal(halves)).otherwise(pl.all_horizontal(halves) & (len(halves) > 1))
+    if height > 2 and not (rows := suspects.filter(found).drop("<named>")).is_empty():
+        raise DataError(f"The row {listing(rows.row(0))} holds the totals of the others. Delete it.")
 
 
 def _profiles(lf: pl.LazyFrame, names: list[str]) -> dict[str, dict[str, int]]:
@@ -89,7 +98,7 @@ def _profiles(lf: pl.LazyFrame, names: list[str]) -> dict[str, dict[str, int]]:
             filled=text.count(),
             whole=text.cast(pl.Int64, strict=False).count(),
             numbers=text.cast(pl.Float64, strict=False).count(),
-            coded=text.str.contains(r"^0\d+$|^\d{19,}$").sum(),
+            coded=text.str.contains(r"^0\d|^\d{19,}$").sum(),
             grouped=text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$").sum(),
         ).alias(str(k))
         for k, text in enumerate(map(column, names))
@@ -98,8 +107,8 @@ def _profiles(lf: pl.LazyFrame, names: list[str]) -> dict[str, dict[str, int]]:
 
 
 class _Typer:
-    def __init__(self, lf: pl.LazyFrame, options: ReadOptions, profiles: dict[str, dict[str, int]]):
-        self.options, self.profiles = options, profiles
+    def __init__(self, lf: pl.LazyFrame, options: ReadOptions, profiles: dict[str, dict[str, int]], separator: str) -> None:
+        self.options, self.profiles, self.separator = options, profiles, separator
         others = [name for name, p in profiles.items() if p["numbers"] < p["filled"]]
         queries = [
             lf.group_by(v=column(name)).len().drop_nulls().top_k(_PROFILE_VALUES, by="len")
@@ -128,12 +137,16 @@ class _Typer:
                 return text  # Leading zeros and very long digits mark codes, such as postcodes.
             if profile["whole"] == profile["filled"]:
                 return text.cast(pl.Int64)
-            if "," not in self.marks or profile["numbers"] > profile["whole"] + profile["grouped"]:
+            # Semicolons go with decimal commas, and so with points between thousands.
+            doubt = "," in self.marks or (self.separator == ";" and not self.marks)
+            if not doubt or profile["numbers"] > profile["whole"] + profile["grouped"]:
                 return text.cast(pl.Float64)
-            return self._number(name, ["."] * ("." in self.marks) + [","], "1.234")
+            return self._number(name, [".", ","], "1.234")
         values = self.values[name]
         if fitting := [mark for mark in ".," if not values[mark].has_nulls()]:
             differing = values.filter(pl.col(".") != pl.col(","))["v"]
+            if not self.separator and differing.cast(pl.Float64, strict=False).count():
+                raise DataError(f"Column {name!r} mixes number cells with numbers typed as text. Make them all numbers.")
             return self._number(name, fitting if len(differing) else fitting[:1], differing.first())
         if values["v"].str.to_lowercase().is_in(["true", "false"]).all():
             return text.str.to_lowercase() == "true"
@@ -145,7 +158,7 @@ class _Typer:
     def _number(self, name: str, fitting: list[str], example: object) -> pl.Expr:
         marks = fitting if len(fitting) == 1 else list(self.marks)
         if len(marks) != 1:
-            problem = f"Column {name!r} holds {example!r}, which could be decimals or thousands."
+            problem = f"Column {name!r} holds values like {example!r}, which could be decimals or thousands."
             raise unclear(problem, ("decimal", "to '.' or ','"))
         number = _as_number(column(name), marks[0])
         # A value that the profile did not see must fail, not turn into a null.
@@ -176,7 +189,7 @@ class _Typer:
                 problem, ("date_format", "to a form such as %d/%m/%Y"), ("text", "to its name")
             )
         ((form, parsed),) = readings.items()
-        dates = column(name).str.to_datetime(form, time_unit="us")
+        dates = column(name).str.to_datetime(form, time_unit="us", time_zone="UTC" if "z" in form else None)
         return dates.dt.date() if (parsed.dt.truncate("1d") == parsed).all() else dates
 
     def _check_stray_words(self, name: str, values: pl.DataFrame) -> None:
@@ -201,11 +214,14 @@ class _Typer:
             )
 
     def _levels(self, name: str, levels: pl.Series) -> pl.Expr:
+        text = column(name)
+        if not levels.equals(levels := levels.str.normalize("NFC")):  # An accent can be saved in two ways.
+            text, levels = text.str.normalize("NFC"), levels.unique(maintain_order=True)
         if self.options.case == "lower":
-            return column(name).str.to_lowercase()
+            return text.str.to_lowercase()
         folded = levels.str.to_lowercase()
         if self.options.case is None and len(twice := folded.filter(folded.is_duplicated())):
             alike = listing(levels.filter(folded == twice[0]))
             problem = f"Column {name!r} has the levels {alike}, which differ only in case."
             raise unclear(problem, ("case", "to 'lower' to join them or 'keep' to keep them apart"))
-        return column(name)
+        return text

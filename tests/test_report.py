@@ -1,0 +1,99 @@
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import polars as pl
+import pytest
+import vl_convert
+
+import polars_poisson as pp
+from tests.helpers import simulate
+
+MARKUP = "<script>document.title='ran'</script>\"'"
+CHARTS = {
+    "coefficients": lambda fit, rows: fit.plot.coefficients(),
+    "residuals": lambda fit, rows: fit.plot.residuals(),
+    "residuals by number": lambda fit, rows: fit.plot.residuals("x"),
+    "residuals by level": lambda fit, rows: fit.plot.residuals(MARKUP),
+    "linearity": lambda fit, rows: fit.plot.linearity("x"),
+    "mean_variance": lambda fit, rows: fit.plot.mean_variance(),
+    "rootogram": lambda fit, rows: fit.plot.rootogram(),
+    "rates": lambda fit, rows: fit.plot.rates(MARKUP),
+    "lift": lambda fit, rows: fit.plot.lift(rows),
+    "distribution": lambda fit, rows: rows.poisson.plot.distribution("y"),
+    "boxplot": lambda fit, rows: rows.poisson.plot.boxplot("y", MARKUP),
+    "mosaic": lambda fit, rows: rows.xtab.plot.mosaic(MARKUP, "b"),
+    "pmf": lambda fit, rows: pp.plot.pmf([1.5, 3.3]),
+}
+
+
+def marked_up(n):
+    rows = simulate(n=n).with_columns(pl.col("a").replace("q", "q<img src=x onerror=alert(1)>")).rename({"a": MARKUP})
+    return rows.poisson.fit(f"y ~ `{MARKUP}` + x", exposure="t"), rows
+
+
+@pytest.fixture(scope="module", params=[200, 100_000])
+def fit_and_rows(request):
+    return marked_up(request.param)
+
+
+@pytest.mark.parametrize("name", CHARTS)
+def test_charts_are_small_titled_and_hold_only_text(fit_and_rows, name):
+    spec = CHARTS[name](*fit_and_rows).to_dict()
+    svg = vl_convert.vegalite_to_svg(spec)
+    assert len(json.dumps(spec)) < 60_000
+    assert svg.count("role-axis-title") >= 2
+    assert "role-mark" in svg
+    assert "<script" not in svg
+    assert "<img" not in svg
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_report_in_a_browser(tmp_path):
+    report = marked_up(200)[0].report(tmp_path / "report.html")
+    browser = ["chromium", "--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    browser += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+
+    def run(option):
+        return subprocess.run([*browser, option, report.as_uri()], capture_output=True, text=True, timeout=90, check=True)
+
+    page = Page(run("--dump-dom").stdout)
+    assert "script" not in page.tags
+    assert [link[:18] for link in page.links] == ["data:image/svg+xml"] * 4
+    assert f"{MARKUP}[q<img src=x onerror=alert(1)>]" in page.text
+    run(f"--print-to-pdf={tmp_path / 'report.pdf'}")
+    assert (tmp_path / "report.pdf").stat().st_size > 20_000
+
+
+@pytest.mark.filterwarnings("ignore::polars_poisson.PoissonWarning")
+@pytest.mark.parametrize(
+    ("formula", "options", "says"),
+    [
+        ("wide ~ a * x", {}, "Overdispersion"),
+        ("y ~ 1", {}, "No rows were dropped"),
+        ("holes ~ a", {"family": "zip"}, "odds ratios"),
+        ("wide ~ a", {"family": "negbin", "cluster": "g"}, "Wald tests"),
+        ("I(y * (a != 'r')) ~ a + x | g", {}, "Separation"),
+        ("y ~ x", {"by": "a"}, "by group"),
+    ],
+)
+def test_every_kind_of_fit_has_a_report(rows, tmp_path, formula, options, says):
+    fit = rows.poisson.fit(formula, **options)
+    assert says in fit.report(tmp_path / "report.html").read_text()
+    assert "Rate ratios" in pp.load(fit.save(tmp_path / "model.json")).report(tmp_path / "report.html").read_text()
