@@ -1,8 +1,10 @@
+import contextlib
 import os
 import pty
 import signal
 import subprocess
 import sys
+import threading
 
 import duckdb
 import polars as pl
@@ -78,11 +80,16 @@ def test_a_terminal_shows_progress_and_ctrl_c_stops_the_fit(tmp_path):
     screen, terminal = pty.openpty()
     with subprocess.Popen([sys.executable, "-c", code], stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:
         os.close(terminal)
-        shown = b""
-        while b"Reading rows" not in shown:
-            shown += os.read(screen, 4096)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(20) == -signal.SIGINT
+        watchdog, shown = threading.Timer(40, process.kill), b""
+        watchdog.start()
+        with contextlib.suppress(OSError):  # Reading fails once the process has gone.
+            while b"Reading rows" not in shown:
+                shown += os.read(screen, 4096)
+            process.send_signal(signal.SIGINT)
+            while more := os.read(screen, 4096):
+                shown += more
+        watchdog.cancel()
+    assert (process.returncode, b"KeyboardInterrupt" in shown) == (-signal.SIGINT, True), shown
     os.close(screen)
 
 

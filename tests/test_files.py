@@ -17,7 +17,7 @@ TEXT = "place,y,t,day\nKöln,1,1250.5,2024-01-13\nBonn,,2.25,2024-02-01\nBonn,3,
 
 @pytest.fixture
 def read(tmp_path):
-    def save_and_read(text, saved_as="utf-8", **options):
+    def save_and_read(text, saved_as="utf-8", /, **options):
         (path := tmp_path / "data.csv").write_bytes(text.encode(saved_as))
         return pp.read(path, **options).collect()
 

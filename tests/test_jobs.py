@@ -79,7 +79,7 @@ def test_models_share_one_pass_over_a_large_input(job, monkeypatch):
         ('"y ~ a"', '"y ~ a +"', "models.small.formula"),
         ("t / 2", "t / / 2", "columns.years"),
         ('model = "large"', 'model = "larg"', "Did you mean 'large'"),
-        ("keys =", "row =", "no key, for kind 'cells', 'row'"),
+        ("keys =", "by =", "no key, for kind 'cells', 'by'"),
         ("tables.counts", 'tables."../counts"', "pattern"),
         ("ratio =", "ration =", "Did you mean 'ratio'"),
         ('out = "out"', "version = 2", "newer release"),

@@ -181,16 +181,16 @@ def completed(cells: pl.DataFrame, levels: Sequence[pl.Series]) -> pl.DataFrame:
     if count == cells.height or not levels:
         return cells
     places = (
-        np.unravel_index(np.arange(count), tuple(sizes.values())) if count else [[]] * len(levels)
+        np.unravel_index(np.arange(count), tuple(sizes.values())) if count else [np.zeros(0, int)] * len(levels)
     )
     at = np.ravel_multi_index(
         [find_groups(cells, own.to_frame()) for own in levels], tuple(sizes.values())
     )
     totals = (
-        pl.zeros(count, own.dtype, eager=True).alias(own.name).scatter(at, own)
+        pl.zeros(count, own.dtype, eager=True).scatter(at, own).alias(own.name)
         for own in cells
         if own.name not in sizes
     )
     return pl.DataFrame(
-        [*(own.gather(place) for own, place in zip(levels, places, strict=True)), *totals]
+        [*(own[place] for own, place in zip(levels, places, strict=True)), *totals]
     )

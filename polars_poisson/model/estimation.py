@@ -101,9 +101,9 @@ def cautions(estimates: Estimates) -> list[str]:
         found.append("The model fits every row exactly, so the scale and the errors are null.")
     if solution.count.directions:
         found.append(_separation(estimates))
-    drifting = (estimates.status == "separated") & [
-        part > 0 or not solution.count.directions for part, _ in estimates.names
-    ]
+    drifting = estimates.status == "separated"
+    if solution.count.directions:
+        drifting[: solution.count.design.layout.width] = False
     if drifting.any():
         found.append(
             "The zero part is at its boundary: the probability of a structural zero runs to 0 or 1 for some or all "

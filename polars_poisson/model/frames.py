@@ -111,7 +111,7 @@ def tidy(estimates: Estimates, dataset: Dataset | None, options: TidyOptions) ->
             key: np.insert(column, row, filling.get(key, np.nan)) for key, column in numbers.items()
         }
     frame = coefficient_frame(names, numbers, status, components=len(estimates.encoding.parts) > 1)
-    return frame[1:] if status[0] == "absorbed" else frame
+    return frame[1:] if status[:1] == ["absorbed"] else frame
 
 
 def glance_values(estimates: Estimates) -> dict[str, Any]:

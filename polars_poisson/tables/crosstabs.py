@@ -155,7 +155,7 @@ class Crosstab:
             raise DataError(f"{few.name!r} has fewer than two levels with any rows.")
         counts = self.counts[:, rows[:, None], columns].astype(float)
         return Crosstab(
-            counts, self.rows.gather(rows), self.columns.gather(columns), self.n_dropped
+            counts, self.rows[rows], self.columns[columns], self.n_dropped
         )
 
 
@@ -269,4 +269,4 @@ def expected(data: Data, row: str, column: str, *, freq: Measure | None = None) 
         resid_std=standard.ravel(),
         n_dropped=np.full(observed.size, round(found.n_dropped)),
     )
-    return with_keys(pl.DataFrame([found.rows.gather(at[0]), found.columns.gather(at[1])]), result)
+    return with_keys(pl.DataFrame([found.rows[at[0]], found.columns[at[1]]]), result)

@@ -150,7 +150,7 @@ class _Splitter:
             "time": time[filled] / self.unit,
         }
         return pl.DataFrame(
-            [*(people[name].gather(member[group]) for name in self.by), *pl.DataFrame(totals)]
+            [*(people[name][member[group]] for name in self.by), *pl.DataFrame(totals)]
         )
 
     def labelled(self, cells: pl.DataFrame) -> pl.DataFrame:

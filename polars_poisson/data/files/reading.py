@@ -51,7 +51,7 @@ def find_files(source: FilePath | Sequence[FilePath]) -> list[Path]:
         visible = (
             p for p in root.rglob("*") if not any(n[0] in "._" for n in p.relative_to(root).parts)
         )
-        found = [path for path in visible if path.suffix.lower() in _FORMATS]
+        found = [path for path in visible if path.suffix.lower() in _FORMATS and path.is_file()]
         found = [path for path in found if _format(path) == "parquet"] or found
     else:
         found = [Path(name) for name in glob.glob(fspath(root), recursive=True)]
