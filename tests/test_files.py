@@ -10,7 +10,12 @@ import polars_poisson as pp
 from tests.helpers import same
 
 CLEAN = pl.DataFrame(
-    {"place": ["Köln", "Bonn", "Bonn"], "y": [1, None, 3], "t": [1250.5, 2.25, 3.0], "day": [date(2024, 1, 13), date(2024, 2, 1), None]}
+    {
+        "place": ["Köln", "Bonn", "Bonn"],
+        "y": [1, None, 3],
+        "t": [1250.5, 2.25, 3.0],
+        "day": [date(2024, 1, 13), date(2024, 2, 1), None],
+    }
 )
 TEXT = "place,y,t,day\nKöln,1,1250.5,2024-01-13\nBonn,,2.25,2024-02-01\nBonn,3,3.0,\n"
 
@@ -75,18 +80,27 @@ def test_other_encodings_must_be_named(read, encoding):
 
 
 def test_only_the_columns_in_use_must_be_clear(tmp_path):
-    (path := tmp_path / "data.csv").write_text("y,zip,note\n1,01234,1\n2,99501,2\n3,01234,see below\n")
+    (path := tmp_path / "data.csv").write_text(
+        "y,zip,note\n1,01234,1\n2,99501,2\n3,01234,see below\n"
+    )
     assert pp.fit(path, "y ~ zip").tidy()["term"].to_list() == ["(Intercept)", "zip[99501]"]
 
 
-@pytest.mark.parametrize("text", ['"","y"\n"1",4\n"2",5\n', "g\ty\n1\ta\t4\n2\tb\t5\n", "g,,y\na,b,4\nc,d,5\n"])
+@pytest.mark.parametrize(
+    "text", ['"","y"\n"1",4\n"2",5\n', "g\ty\n1\ta\t4\n2\tb\t5\n", "g,,y\na,b,4\nc,d,5\n"]
+)
 def test_a_header_that_lacks_a_name(read, text):
     assert read(text)["y"].to_list() == [4, 5]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("g,y\na,1\nb,2\nTotal:,3\nSource: a survey,\n", "totals"), ("g,y\n", "no rows"), ("y,y\n1,2\n", "more than one"), ("g,y\na,1\nb,c,2\nd,3\ne,4\n", "Line 3")],
+    [
+        ("g,y\na,1\nb,2\nTotal:,3\nSource: a survey,\n", "totals"),
+        ("g,y\n", "no rows"),
+        ("y,y\n1,2\n", "more than one"),
+        ("g,y\na,1\nb,c,2\nd,3\ne,4\n", "Line 3"),
+    ],
 )
 def test_what_is_no_table(read, text, message):
     with pytest.raises(pp.DataError, match=message):
@@ -107,7 +121,15 @@ def test_workbooks(tmp_path):
     same(pp.read(tmp_path / "book.xlsx", sheet="two"), CLEAN)
 
 
-@pytest.mark.parametrize(("name", "write"), [("part.parquet", "write_parquet"), ("000000_0", "write_parquet"), ("part.arrow", "write_ipc"), ("part.csv", "write_csv")])
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("part.parquet", "write_parquet"),
+        ("000000_0", "write_parquet"),
+        ("part.arrow", "write_ipc"),
+        ("part.csv", "write_csv"),
+    ],
+)
 def test_hive_folders(tmp_path, name, write):
     for year in (2023, 2024):
         (folder := tmp_path / f"year={year}").mkdir()

@@ -98,13 +98,28 @@ def test_errors_show_the_place(rows, given, formula, message):
 def test_random_text_fits_or_raises_our_own_errors(rows):
     rng, few = random.Random(0), rows.head(60)
     atoms = ["a", "b", "x", "t", "w", "y", ".", "0", "1", "2", "1e308", "'p'", "[1, 2]", "`a`", "é"]
-    calls = "I C log exp ns poly cut clip scale offset score diag symm".split()
+    calls = [
+        "I",
+        "C",
+        "log",
+        "exp",
+        "ns",
+        "poly",
+        "cut",
+        "clip",
+        "scale",
+        "offset",
+        "score",
+        "diag",
+        "symm",
+    ]
 
     def piece(depth):
         if not depth or rng.random() < 0.3:
             return rng.choice(atoms)
         if rng.random() < 0.4:
-            return f"{rng.choice(calls)}({', '.join(piece(depth - 1) for _ in range(rng.choice([1, 1, 2, 3])))})"
+            inner = ", ".join(piece(depth - 1) for _ in range(rng.choice([1, 1, 2, 3])))
+            return f"{rng.choice(calls)}({inner})"
         form = rng.choice(["{} {} {}", "({} {} {})", "-{} {} {}"])
         return form.format(
             piece(depth - 1), rng.choice([*"+++-*:/^|>&", "==", "%in%"]), piece(depth - 1)

@@ -262,7 +262,9 @@ def test_changed_keys_are_refused(rows, tmp_path, role):
 
 def test_an_exact_quasi_poisson_fit_has_no_errors():
     with pytest.warns(pp.PoissonWarning, match="exactly"):
-        fit = pl.DataFrame({"a": list("ppqq"), "y": [3, 3, 7, 7]}).poisson.fit("y ~ a", family="quasipoisson")
+        fit = pl.DataFrame({"a": list("ppqq"), "y": [3, 3, 7, 7]}).poisson.fit(
+            "y ~ a", family="quasipoisson"
+        )
     assert fit.tidy()["std_error"].null_count() == 2
     assert fit.anova()["p_value"].item() is None
 

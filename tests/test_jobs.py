@@ -60,7 +60,12 @@ def test_a_job_equals_the_same_calls(rows, job, budget):
     result = pp.run_job(job(budget + JOB))
     rows = rows.filter(pl.col("g") < 11).with_columns(years=pl.col("t") / 2)
     fit = rows.filter(pl.col("h") != 0).poisson.fit("y ~ a + b", exposure="years")
-    expected = {"counts": rows.xtab.to_cells("a", "b"), "large.tidy": fit.tidy(), "large.evaluate": fit.evaluate(rows.filter(h=0)), "scored": fit.predict(rows)}
+    expected = {
+        "counts": rows.xtab.to_cells("a", "b"),
+        "large.tidy": fit.tidy(),
+        "large.evaluate": fit.evaluate(rows.filter(h=0)),
+        "scored": fit.predict(rows),
+    }
     for name, frame in expected.items():
         same(pl.read_parquet(result.out / f"{name}.parquet"), frame)
 
@@ -91,7 +96,14 @@ def test_the_file_is_checked_before_any_data_is_read(job, tmp_path, old, new, me
         pp.run_job(job(JOB.replace(old, new)))
 
 
-@pytest.mark.parametrize(("old", "new", "message"), [("x < 9", "x < 1", "'x' breaks the rule 'sane'"), ("min = 0.5", "min = 5", "ratio is .* threshold"), ("g < 11", "g < 0", "no rows")])
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("x < 9", "x < 1", "'x' breaks the rule 'sane'"),
+        ("min = 0.5", "min = 5", "ratio is .* threshold"),
+        ("g < 11", "g < 0", "no rows"),
+    ],
+)
 def test_a_failing_job_changes_nothing(job, old, new, message):
     before = contents(out := pp.run_job(job()).out)
     with pytest.raises(pp.PoissonError, match=message):
@@ -132,8 +144,10 @@ def hook(event, arguments):
 def test_publishing_can_be_killed_at_every_step(tmp_path):
     old, new = {"a": b"old", "b": b"old"}, {"b": b"new", "c": b"new"}
     script = DYING + (
-        "from pathlib import Path\nfrom polars_poisson.batch.folder import publishing\nsys.addaudithook(hook)\n"
-        f"with publishing(Path(sys.argv[2]), 'job') as draft: [(draft / k).write_bytes(v) for k, v in {new}.items()]"
+        "from pathlib import Path\nfrom polars_poisson.batch.folder import "
+        "publishing\nsys.addaudithook(hook)\n"
+        "with publishing(Path(sys.argv[2]), 'job') as draft: [(draft / k).write_bytes(v) for k, "
+        f"v in {new}.items()]"
     )
     seen = []
     for step in range(1, 100):
@@ -152,7 +166,10 @@ def test_publishing_can_be_killed_at_every_step(tmp_path):
 @pytest.mark.parametrize("step", [4, 30, 40, 50, 60, 70])
 def test_a_killed_run_leaves_one_whole_set(job, step):
     before = contents(out := pp.run_job(job()).out)
-    script = DYING + "import polars_poisson as pp\nrun = pp.run_job\nsys.addaudithook(hook)\nrun(sys.argv[2])"
+    script = (
+        DYING
+        + "import polars_poisson as pp\nrun = pp.run_job\nsys.addaudithook(hook)\nrun(sys.argv[2])"
+    )
     changed = job(JOB.replace("g < 11", "g < 10"))
     assert subprocess.run([sys.executable, "-c", script, str(step), changed]).returncode == -9
     after = contents(out)
@@ -161,13 +178,32 @@ def test_a_killed_run_leaves_one_whole_set(job, step):
 
 
 def test_random_edits_of_job_files_raise_only_our_own_errors(tmp_path):
-    rng, texts = random.Random(0), [path.read_text() for path in sorted((ROOT / "pipelines").glob("*.toml"))]
-    values = ["[]", "{}", "-1", "nan", "true", '""', '"(("', "[[1]]", "2020-01-01", '"' + "1+" * 1_900 + '1"', "[" * 5_000]
+    rng, texts = (
+        random.Random(0),
+        [path.read_text() for path in sorted((ROOT / "pipelines").glob("*.toml"))],
+    )
+    values = [
+        "[]",
+        "{}",
+        "-1",
+        "nan",
+        "true",
+        '""',
+        '"(("',
+        "[[1]]",
+        "2020-01-01",
+        '"' + "1+" * 1_900 + '1"',
+        "[" * 5_000,
+    ]
     refused = 0
     for _ in range(600):
         lines = rng.choice(texts).splitlines()
         at = rng.randrange(len(lines))
-        lines[at] = f"{lines[at].partition('=')[0]}= {rng.choice(values)}" if "=" in lines[at] else rng.choice(lines)
+        lines[at] = (
+            f"{lines[at].partition('=')[0]}= {rng.choice(values)}"
+            if "=" in lines[at]
+            else rng.choice(lines)
+        )
         (path := tmp_path / "job.toml").write_text("\n".join(lines))
         try:
             read_job(path)

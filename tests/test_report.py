@@ -30,7 +30,11 @@ CHARTS = {
 
 
 def marked_up(n):
-    rows = simulate(n=n).with_columns(pl.col("a").replace("q", "q<img src=x onerror=alert(1)>")).rename({"a": MARKUP})
+    rows = (
+        simulate(n=n)
+        .with_columns(pl.col("a").replace("q", "q<img src=x onerror=alert(1)>"))
+        .rename({"a": MARKUP})
+    )
     return rows.poisson.fit(f"y ~ `{MARKUP}` + x", exposure="t"), rows
 
 
@@ -67,11 +71,23 @@ class Page(HTMLParser):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_report_in_a_browser(tmp_path):
     report = marked_up(200)[0].report(tmp_path / "report.html")
-    browser = ["chromium", "--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    browser = [
+        "chromium",
+        "--headless",
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--disable-component-update",
+    ]
     browser += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
 
     def run(option):
-        return subprocess.run([*browser, option, report.as_uri()], capture_output=True, text=True, timeout=90, check=True)
+        return subprocess.run(
+            [*browser, option, report.as_uri()],
+            capture_output=True,
+            text=True,
+            timeout=90,
+            check=True,
+        )
 
     page = Page(run("--dump-dom").stdout)
     assert "script" not in page.tags
@@ -96,4 +112,7 @@ def test_the_report_in_a_browser(tmp_path):
 def test_every_kind_of_fit_has_a_report(rows, tmp_path, formula, options, says):
     fit = rows.poisson.fit(formula, **options)
     assert says in fit.report(tmp_path / "report.html").read_text()
-    assert "Rate ratios" in pp.load(fit.save(tmp_path / "model.json")).report(tmp_path / "report.html").read_text()
+    assert (
+        "Rate ratios"
+        in pp.load(fit.save(tmp_path / "model.json")).report(tmp_path / "report.html").read_text()
+    )

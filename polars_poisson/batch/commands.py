@@ -118,7 +118,9 @@ def predict_command(
     used = [*loaded.by, *needed_columns(loaded._scorer.spec, ("offset", "exposure"))]
     if suffix in (".csv", ".tsv") and not is_binary(find_files(source)[0]):
         # From text to text, the other columns pass through as they are: 250.10 stays 250.10.
-        others = [name for name in _data(source, used, reading).collect_schema() if name not in used]
+        others = [
+            name for name in _data(source, used, reading).collect_schema() if name not in used
+        ]
         reading = reading | {"text": list({*others, *reading.get("text", ())})}
     with replacing(out) as draft:
         rows = loaded.predict(_data(source, used, reading), **options)

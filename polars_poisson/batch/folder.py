@@ -76,7 +76,8 @@ class _Folder:
             if os.path.lexists(self.path / name) and owners.get(name) != owner
         ]:
             raise DataError(
-                f"{str(self.path)!r} already holds {listing(foreign)}, which {owner!r} did not write. "
+                f"{str(self.path)!r} already holds {listing(foreign)}, which {owner!r} did not "
+                "write. "
                 "Nothing was changed. Move that away, or choose another folder."
             )
         previous = [name for name, writer in owners.items() if writer == owner]

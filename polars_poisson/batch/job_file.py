@@ -299,7 +299,10 @@ def read_job(path: Path) -> Job:
         return Job.model_validate(content)
     except ValidationError as error:
         faults = (
-            f"{printable('.'.join(map(str, fault['loc']))) or 'job'}: {fault['msg'].removeprefix('Value error, ')}"
+            (
+                f"{printable('.'.join(map(str, fault['loc']))) or 'job'}: "
+                f"{fault['msg'].removeprefix('Value error, ')}"
+            )
             for fault in error.errors()[:20]
         )
         raise UsageError("\n  ".join([f"The job file {name} is not valid.", *faults])) from None

@@ -60,7 +60,8 @@ def table_arguments(table: Table, job: Job, folder: Path) -> dict[str, Any]:
 
 def _fit_models(job: Job, rows: Frame) -> dict[str, Fit]:
     """One pass over the rows makes the cells of all models."""
-    source, specs, fits = open_input(rows), {}, {}
+    source, specs = open_input(rows), {}
+    fits: dict[str, Fit] = {}
     for name, model in job.models.items():
         with _step(f"models.{name}"):
             measures = model.given("exposure", "weights", "freq")
@@ -110,7 +111,8 @@ def _model_frames(model: Model, fit: Fit, held_out: Frame | None) -> dict[str, p
             if value is None or not limits.min <= value <= limits.max:
                 shown = "null" if value is None else f"{value:.6g}"
                 raise FitError(
-                    f"{name} is {shown}, outside its threshold of {limits.min:g} to {limits.max:g}. No output was replaced."
+                    f"{name} is {shown}, outside its threshold of {limits.min:g} to "
+                    f"{limits.max:g}. No output was replaced."
                 )
     return frames
 

@@ -168,7 +168,7 @@ def joint_codes(codes: Sequence[Array], sizes: Sequence[int]) -> Array:
     """One code for each combination of levels, with the first factor fastest."""
     cells = float(np.prod(sizes, dtype=np.float64))
     dtype = np.uint16 if cells < 2**16 else np.int32 if cells < 2**31 else np.int64
-    joint = codes[-1].astype(dtype)
+    joint: Array = codes[-1].astype(dtype)
     for code, size in zip(codes[-2::-1], sizes[-2::-1], strict=True):
         joint *= size
         np.add(joint, code, out=joint, casting="unsafe")

@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 FAILURE_SCHEMA = pl.Schema(
-    {"column": pl.String, "rule": pl.String, "count": pl.Int64, "examples": pl.List(pl.String)}
+    {"column": pl.String(), "rule": pl.String(), "count": pl.Int64(), "examples": pl.List(str)}
 )
 
 

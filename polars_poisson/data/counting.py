@@ -5,8 +5,7 @@ Rules are counted inside the same `group_by`, because a cell's total can hide a 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
@@ -15,7 +14,6 @@ from polars_poisson.core.columns import column, require_columns, unnamed
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import sorted_levels
 from polars_poisson.data import rules
-from polars_poisson.data.files.reading import reading
 from polars_poisson.data.groups import find_groups, group_ids
 from polars_poisson.data.sources import Frame, Partitions, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
@@ -168,20 +166,23 @@ def levels_of(series: pl.Series) -> pl.Series:
 def check_cell_count(sizes: Mapping[str, int]) -> None:
     if (count := math.prod(sizes.values())) > MAX_CELLS:
         raise DataError(
-            f"The complete table of {listing(sizes)} has {count:,} cells, past the limit of {MAX_CELLS:,}. "
+            f"The complete table of {listing(sizes)} has {count:,} cells, past the limit of "
+            f"{MAX_CELLS:,}. "
             "Use fewer keys, or to_cells(complete=False)."
         )
 
 
 def completed(cells: pl.DataFrame, levels: Sequence[pl.Series]) -> pl.DataFrame:
-    """Every combination of the levels, first key slowest, with zero totals where there were no rows."""
+    """Every combination of the levels, first key slowest, with zero totals in the gaps."""
     sizes = {own.name: len(own) for own in levels}
     check_cell_count(sizes)
     count = math.prod(sizes.values())
     if count == cells.height or not levels:
         return cells
     places = (
-        np.unravel_index(np.arange(count), tuple(sizes.values())) if count else [np.zeros(0, int)] * len(levels)
+        np.unravel_index(np.arange(count), tuple(sizes.values()))
+        if count
+        else [np.zeros(0, int)] * len(levels)
     )
     at = np.ravel_multi_index(
         [find_groups(cells, own.to_frame()) for own in levels], tuple(sizes.values())
@@ -191,6 +192,4 @@ def completed(cells: pl.DataFrame, levels: Sequence[pl.Series]) -> pl.DataFrame:
         for own in cells
         if own.name not in sizes
     )
-    return pl.DataFrame(
-        [*(own[place] for own, place in zip(levels, places, strict=True)), *totals]
-    )
+    return pl.DataFrame([*(own[place] for own, place in zip(levels, places, strict=True)), *totals])

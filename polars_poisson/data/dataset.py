@@ -37,7 +37,11 @@ T = TypeVar("T")
 
 
 def _checked_batch(
-    reader: Reader, spec: Spec, shape: tuple[int, int] | None, kernel: Callable[[Batch], T], frame: pl.DataFrame
+    reader: Reader,
+    spec: Spec,
+    shape: tuple[int, int] | None,
+    kernel: Callable[[Batch], T],
+    frame: pl.DataFrame,
 ) -> tuple[T | None, int, Array | None, Failures]:
     batch, _, _, failures = reading = reader(frame)
     if batch is None:
@@ -83,7 +87,9 @@ class Passes:
         shape = None if first is None else (len(plain.factors), len(plain.numbers))
         checked = partial(_checked_batch, reader, self.spec, shape, kernel)
         try:
-            result, kept, mark, failures = self.input.fold(reader.selection, checked, self.survey.read)
+            result, kept, mark, failures = self.input.fold(
+                reader.selection, checked, self.survey.read
+            )
         except DataError as error:
             raise self._changed(f" {error}") from error
         added = [name for variable in self.extra for name in variable.columns]
@@ -91,7 +97,8 @@ class Passes:
             failures.raise_if_any()
             if kept < self.survey.kept:
                 raise DataError(
-                    f"{self.survey.kept - kept:,} of the fit's rows have no value for {listing(dict.fromkeys(added))}, "
+                    f"{self.survey.kept - kept:,} of the fit's rows have no value for "
+                    f"{listing(dict.fromkeys(added))}, "
                     "or the source has changed. Drop those rows and fit again."
                 )
         if (
@@ -103,7 +110,11 @@ class Passes:
         return result
 
     def _changed(self, detail: str = "") -> DataError:
-        return DataError(f"{self.input.suspects()} has changed since it was first read.{detail} Fit the model again.")
+        return DataError(
+            f"{self.input.suspects()} has changed since it was first read.{detail} Fit the "
+            "model "
+            "again."
+        )
 
     def verify(self, *names: str) -> None:
         """Check that the rows are unchanged, and that each has a value in the named columns."""
@@ -130,7 +141,7 @@ class Streamed:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`held` is what the solver fits: the cells, or the rows of a frame that is in memory anyway."""
+    """`held` is what the solver fits: the cells, or rows that are in memory anyway."""
 
     passes: Passes
     encoding: Encoding
@@ -201,7 +212,7 @@ class Dataset:
 def prepare(
     source: Input, spec: Spec, budget: float, found: Survey | None = None
 ) -> tuple[Dataset, Source]:
-    """Survey and encode the data. The source that is returned may hold rows that the dataset drops."""
+    """Survey and encode the data. The source may hold rows that the dataset lets go."""
     found = found or survey(source, [spec], budget)[0]
     pile = found.pile
     assert pile is not None

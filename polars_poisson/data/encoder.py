@@ -75,4 +75,6 @@ def encode(encoding: Encoding, batch: Batch) -> Block:
     try:
         return encode_known(encoding, batch, strict=True)[0]
     except DataError as error:
-        raise DataError(f"{listing(error.failures['column'])} has levels that the fit did not see.") from None
+        raise DataError(
+            f"{listing(error.failures['column'])} has levels that the fit did not see."
+        ) from None

@@ -29,7 +29,7 @@ def _ranks(series: pl.Series) -> tuple[Array, int]:
 
 
 def group_ids(frame: pl.DataFrame, keys: Sequence[str]) -> tuple[Array, int]:
-    """Each row's group, numbered in level order with the first key slowest, and how many there are."""
+    """Each row's group, numbered in level order with the first key slowest, and their count."""
     ids, count = None, 1
     for key in keys:
         ranks, size = _ranks(unnamed(frame.get_column(key)))
@@ -72,7 +72,8 @@ class Shard:
 
     @property
     def keys(self) -> pl.DataFrame:
-        return self.frame.select(map(column, self.by))[self.runs.order[self.runs.starts]]
+        first: Array = self.runs.order[self.runs.starts]
+        return self.frame.select(map(column, self.by))[first]
 
     def input(self, group: int) -> Input:
         return InMemory(self.frame[self.runs[group]])

@@ -112,7 +112,8 @@ def _basis(variable: Variable, fold: Fold) -> Basis:
     ends, nobs = fold(partial(_range, key, needed))
     if len(ends.some) < needed:
         raise DataError(
-            f"{variable.name} needs at least {needed} distinct values of {key}, but there are {len(ends.some)}."
+            f"{variable.name} needs at least {needed} distinct values of {key}, but there are "
+            f"{len(ends.some)}."
         )
     if variable.kind == "ns":
         return _spline(variable, ends, nobs, fold)
@@ -144,8 +145,10 @@ def _spline(variable: Variable, ends: _Range, nobs: float, fold: Fold) -> Natura
         knots = np.array(variable.knots)
     if ((knots <= ends.low) | (knots >= ends.high)).any():
         raise DataError(
-            f"The knots of {variable.name}, {listing(knots.tolist())}, must lie inside the range of {key}, "
-            f"{ends.low:g} to {ends.high:g}. With few distinct values, give knots=[...] or use C({key})."
+            f"The knots of {variable.name}, {listing(knots.tolist())}, must lie inside the range "
+            f"of {key}, "
+            f"{ends.low:g} to {ends.high:g}. With few distinct values, give knots=[...] or use "
+            f"C({key})."
         )
     return NaturalSpline((ends.low, *knots.tolist(), ends.high))
 

@@ -261,4 +261,6 @@ def open_input(
         if (plan := frame.explain(optimized=False)).startswith("DF "):
             return InMemory(frame.collect(engine="in-memory"))
     local = _is_paths(data) and "://" not in str(data)
-    return Scan(frame, [path for path in find_files(data) if is_binary(path)] if local else (), plan)
+    return Scan(
+        frame, [path for path in find_files(data) if is_binary(path)] if local else (), plan
+    )

@@ -22,7 +22,9 @@ LARGEST = "largest"
 def measure_columns(*measures: Measure | None) -> list[str]:
     for measure in measures:
         if not isinstance(measure, str | pl.Expr | None):
-            raise UsageError(f"Expected a column name or a Polars expression, not a {type(measure).__name__}.")
+            raise UsageError(
+                f"Expected a column name or a Polars expression, not a {type(measure).__name__}."
+            )
         if isinstance(measure, pl.Expr) and measure.meta.has_multiple_outputs():
             raise UsageError(f"An expression must give one column, and {measure} may give several.")
     found = ([m] if isinstance(m, str) else m.meta.root_names() for m in measures if m is not None)

@@ -37,8 +37,7 @@ class Pile:
         return sum(batch.block.nbytes for batch in self.batches)
 
     def level_totals(self) -> tuple[LevelTotals, ...]:
-        found: tuple[LevelTotals, ...] = merge_all([self.spilled, *map(level_totals, self.batches)])
-        return found
+        return merge_all([self.spilled, *map(level_totals, self.batches)]) or ()
 
     def spill(self) -> "Pile":
         return Pile(self.exact, self.budget, spilled=self.level_totals())

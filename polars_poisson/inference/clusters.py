@@ -143,7 +143,8 @@ def cluster_meat(solution: Solution, dataset: Dataset, names: Sequence[str]) -> 
         square, count = _one_way(solution, dataset, source, own, [sizes[way] for way in own])
         if count < 2:
             raise DataError(
-                f"Clustered errors need two or more clusters, but {listing(names[w] for w in own)} has one."
+                "Clustered errors need two or more clusters, but "
+                f"{listing(names[w] for w in own)} has one."
             )
         meat = meat + sign * count / (count - 1) * square
 

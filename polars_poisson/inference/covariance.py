@@ -99,7 +99,8 @@ def covariance(
         )
         if kind in LEVERAGE_KINDS and leverage is None:
             raise FitError(
-                f"vcov={kind!r} needs leverage, which is computed only while the absorbed factors other "
+                f"vcov={kind!r} needs leverage, which is computed only while the absorbed factors "
+                "other "
                 f"than the largest have at most {MAX_SIDE_LEVELS:,} levels. Use 'HC1' or cluster=."
             )
         tables, exact = dataset.rows().reduce(

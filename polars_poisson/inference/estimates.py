@@ -131,7 +131,7 @@ class Estimates:
 
     def estimable(self, rows: Array) -> Array:
         """Whether the data determine each linear function. Aliased columns count as left out."""
-        result: Array = ~rows[:, np.isin(self.status, ("aliased", "absorbed"))].any(axis=1)
+        result = np.asarray(~rows[:, np.isin(self.status, ("aliased", "absorbed"))].any(axis=1))
         for predictor, own in self._by_part(rows):
             touched = own[:, predictor.separated].any(axis=1)
             if predictor.limit_probe is not None:

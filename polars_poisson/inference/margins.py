@@ -126,7 +126,9 @@ def level_rows(estimates: Estimates, slots: Sequence[int], settings: Array) -> A
 def _warn_of_gaps(log_rates: Array, item: Learnt) -> None:
     if np.isnan(log_rates).any():
         warn(
-            f"Some rates by {item.variable.name!r} are null: the data do not determine them for every row."
+            f"Some rates by {item.variable.name!r} are null: the data do not determine them "
+            "for "
+            "every row."
         )
 
 
@@ -141,7 +143,9 @@ def adjusted_rates(
     check_per(per)
     if estimates.encoding.parts[0].absorbed:
         raise FitError(
-            "Adjusted rates need the errors of the absorbed effects, which are not computed. Use rate_ratios()."
+            "Adjusted rates need the errors of the absorbed effects, which are not computed. "
+            "Use "
+            "rate_ratios()."
         )
     item = estimates.encoding.learnt[position := _position(estimates, factor)]
     log_rates, gradients = _log_rates(estimates, dataset, [position])

@@ -38,7 +38,7 @@ def check_same_rows(a: tuple[str, Survey], b: tuple[str, Survey]) -> None:
     other_gaps = (
         first.read == second.read and first.dropped != second.dropped and first.gaps != second.gaps
     )
-    if other_gaps or not np.allclose(*sums, rtol=1e-10, atol=0):
+    if other_gaps or not np.allclose(sums[0], sums[1], rtol=1e-10, atol=0):
         details = [
             f"{name!r} has {s.totals.nobs:,.0f} rows and {s.totals.events:,.6g} events"
             + (f" (dropped: {dropped_text(s.dropped)})" if s.dropped else "")
@@ -86,7 +86,8 @@ def _embedding(source: Source, joint: Encoding, part: int, names: tuple[str, str
     dependent, null = dependent_columns(source, both)
     if outside := [label for k, label in enumerate(labels, layout.width) if k not in dependent]:
         raise FitError(
-            f"The fits are not nested: {names[1]!r} cannot express {listing(dict.fromkeys(outside))} of "
+            f"The fits are not nested: {names[1]!r} cannot express "
+            f"{listing(dict.fromkeys(outside))} of "
             f"{names[0]!r}. Give the smaller model first, or rank them with compare()."
         )
     embedding: Array = -null[dependent >= layout.width, : layout.width]
@@ -111,7 +112,8 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
     noise = 1e-6 * max(1.0, np.nan_to_num(inner.statistics["dispersion"]))
     if score_statistic(source, inner.solution, inner.solution.predictors) > noise:
         raise FitError(
-            f"The fits are not on the same rows: {small.name!r} does not fit the data of {large.name!r}."
+            f"The fits are not on the same rows: {small.name!r} does not fit the data of "
+            f"{large.name!r}."
         )
     quasi = "quasipoisson" in (inner.spec.family, outer.spec.family)
     statistic, factor = ("deviance", 1) if quasi else ("log_lik", -2)
@@ -139,7 +141,8 @@ def _adds_theta(small: Candidate, large: Candidate, test: str) -> bool:
         return True
     if families[0] != families[1] and set(families) != {"poisson", "quasipoisson"}:
         raise FitError(
-            f"There is no {test} test of family {families[0]!r} against {families[1]!r}. Across families, only "
+            f"There is no {test} test of family {families[0]!r} against {families[1]!r}. Across "
+            "families, only "
             "poisson against negbin has a likelihood-ratio test; rank others with compare()."
         )
     return False

@@ -102,7 +102,8 @@ def check_profile(estimates: Estimates) -> None:
         raise UsageError("conf_method='profile' is not supported with family='zip'.")
     if estimates.covariance.is_robust:
         raise UsageError(
-            "Profile limits trust the likelihood, so they cannot use robust errors. Call with_vcov('model') first."
+            "Profile limits trust the likelihood, so they cannot use robust errors. Call "
+            "with_vcov('model') first."
         )
 
 

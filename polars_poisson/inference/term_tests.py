@@ -72,8 +72,8 @@ def term_tests(
     owners = [(part, name.term) for part, name in estimates.names]
     keys = [key for key in dict.fromkeys(owners) if key[1] >= 0]
     if kind == 3 and (aliased := np.flatnonzero(estimates.status == "aliased")).size:
-        names = listing(estimates.names[k][1].name for k in aliased)
-        raise FitError(f"Type 3 tests are not defined with aliased terms ({names}). Use type=2.")
+        which = listing(estimates.names[k][1].name for k in aliased)
+        raise FitError(f"Type 3 tests are not defined with aliased terms ({which}). Use type=2.")
     # Coding matters only to the margins of interactions.
     recode = (
         kind == 3 and any(_left_out(estimates, 2, key) for key in keys) and bool(encoding.factors)

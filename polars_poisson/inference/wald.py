@@ -81,7 +81,9 @@ def contrast(
     places = {name: k for k, name in enumerate(term_labels(estimates))}
     row = np.zeros((1, len(estimates.names)))
     if not isinstance(weights, Mapping):
-        raise UsageError("A contrast maps terms to weights, such as {'age[65+]': 1, 'age[55-64]': -1}.")
+        raise UsageError(
+            "A contrast maps terms to weights, such as {'age[65+]': 1, 'age[55-64]': -1}."
+        )
     references = {f"{item.variable.name}[{item.labels[0]}]" for item in estimates.encoding.factors}
     for name, weight in weights.items():
         if name in references - places.keys():

@@ -27,7 +27,11 @@ def _banded(rows: pl.LazyFrame, **keys: pl.Expr) -> pl.DataFrame:
     for name in RESIDUALS:
         averaged |= {name: own(name), f"{name}_squared": own(name) ** 2}
     sums = {name: (own("freq") * value).sum() for name, value in averaged.items()}
-    table = collect(rows.group_by(**keys).agg(n=own("freq").sum(), **sums))
+    table = collect(
+        rows.group_by(key.alias(name) for name, key in keys.items()).agg(
+            n=own("freq").sum(), **sums
+        )
+    )
     if table.is_empty():
         raise DataError("The data has no rows that the model can score.")
     return table.sort(*keys)

@@ -32,17 +32,22 @@ def estimate(
     dataset, blocks = prepare(source, spec, settings.budget, surveyed)
     if dataset.survey.totals.events <= 0:
         raise FitError(
-            f"There are no events: {spec.formula.response.text} is 0 in every row, so no rate can be estimated."
+            f"There are no events: {spec.formula.response.text} is 0 in every row, so no rate "
+            "can "
+            "be estimated."
         )
     if spec.family == "zip" and not dataset.survey.totals.zeros:
         raise DataError(
-            f"{spec.formula.response.text} has no zeros, so there are none to inflate. Use family='poisson'."
+            f"{spec.formula.response.text} has no zeros, so there are none to inflate. Use "
+            "family='poisson'."
         )
     problem = problem_of(dataset, blocks)
     solution = solve(problem)
     if solution.information is None or not np.isfinite(solution.loss):
         raise FitError(
-            "The likelihood overflows at every start. Check the scale of the counts, exposure and offset."
+            "The likelihood overflows at every start. Check the scale of the counts, exposure "
+            "and "
+            "offset."
         )
     found = statistics(dataset, problem, solution)
     errors = covariance(solution, dataset, found, settings.vcov, settings.cluster)
@@ -68,7 +73,10 @@ def _named(estimates: Estimates, chosen: np.ndarray) -> str:
 
 def _separation(estimates: Estimates) -> str:
     count, separated = estimates.statistics["n_separated"], estimates.status == "separated"
-    text = f"Separation: {count:,.0f} row{'s have' if count > 1 else ' has'} no events and a fitted mean of exactly 0."
+    text = (
+        f"Separation: {count:,.0f} row{'s have' if count > 1 else ' has'} no events and a fitted "
+        "mean of exactly 0."
+    )
     if separated.any():
         text += f" The other rows do not determine {_named(estimates, separated)}."
     absorbed = {estimates.encoding.slots[i] for i in estimates.encoding.parts[0].absorbed}
@@ -77,7 +85,10 @@ def _separation(estimates: Estimates) -> str:
     ):
         if totals.events[0] == 0 and slot not in absorbed:
             name, best = item.variable.name, item.labels[int(totals.events.argmax())]
-            text += f" The reference level {item.labels[0]!r} of {name!r} has no events: pass reference={ {name: best}!r}."
+            text += (
+                f" The reference level {item.labels[0]!r} of {name!r} has no events: pass "
+                f"reference={ {name: best}!r}."
+            )
     return text
 
 
@@ -95,7 +106,8 @@ def cautions(estimates: Estimates) -> list[str]:
     solution, found = estimates.solution, []
     if not solution.converged:
         found.append(
-            f"The fit did not converge in {solution.iterations} iterations, so its numbers are not reliable."
+            f"The fit did not converge in {solution.iterations} iterations, so its numbers are "
+            "not reliable."
         )
     if np.isnan(estimates.statistics["scale"]) and estimates.statistics["df_residual"] > 0:
         found.append("The model fits every row exactly, so the scale and the errors are null.")
@@ -106,8 +118,10 @@ def cautions(estimates: Estimates) -> list[str]:
         drifting[: solution.count.design.layout.width] = False
     if drifting.any():
         found.append(
-            "The zero part is at its boundary: the probability of a structural zero runs to 0 or 1 for some or all "
-            f"rows, so {_named(estimates, drifting)} cannot be estimated. Simplify zero=, or use family='poisson'."
+            "The zero part is at its boundary: the probability of a structural zero runs to 0 or "
+            "1 for some or all "
+            f"rows, so {_named(estimates, drifting)} cannot be estimated. Simplify zero=, or use "
+            "family='poisson'."
         )
     return found + variance_warning(estimates)
 
@@ -127,6 +141,8 @@ def notes(estimates: Estimates) -> list[str]:
         )
     if solution.rank_is_bound:
         found.append(
-            "With three or more absorbed factors, rank is an upper bound and df_residual a lower one."
+            "With three or more absorbed factors, rank is an upper bound and df_residual a "
+            "lower "
+            "one."
         )
     return found

@@ -94,7 +94,9 @@ def fit(
     check_vcov(vcov, clusters, family)
     if keys and executor is not None:
         raise UsageError(
-            "by= is not supported with executor=. Groups of a scan are fitted within the memory budget without one."
+            "by= is not supported with executor=. Groups of a scan are fitted within the "
+            "memory "
+            "budget without one."
         )
     measures = {"exposure": exposure, "weights": weights, "freq": freq}
     is_file = not isinstance(data, pl.DataFrame | pl.LazyFrame)

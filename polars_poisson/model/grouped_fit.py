@@ -153,8 +153,10 @@ def _stack_tidy(stack: Stacked, options: frames.TidyOptions) -> Piece:
     values = (stack.coefficients + options.shifts(stack.encoding, names))[stack.owns]
     errors = np.sqrt(stack.covariance.variances()[stack.owns])
     degrees = options.degrees(stack.spec.family, stack.statistics["df_residual"][member])
+    values, errors = np.where(present, [values, errors], np.nan)
     numbers = wald_columns(
-        *np.where(present, [values, errors], np.nan),
+        values,
+        errors,
         degrees,
         options.conf_level,
         exponentiate=options.exponentiate,
@@ -203,7 +205,8 @@ def across_groups(
     if refusals:
         group, reason = next(iter(refusals.items()))
         warn(
-            f"{len(refusals):,} group(s) are left out, such as {listing(table.row(group))}: {reason}"
+            f"{len(refusals):,} group(s) are left out, such as {listing(table.row(group))}: "
+            f"{reason}"
         )
     return first._keyed(pieces)
 
@@ -214,7 +217,9 @@ def _fitted(origin: Origin, by: tuple[str, ...], settings: Settings) -> GroupedF
     troubled = len(groups.failures) + sum(bool(cautions(own)) for own in groups.singles.values())
     if troubled:
         warn(
-            f"{troubled:,} of {groups.table.height:,} groups failed or need care. See `message` in glance()."
+            f"{troubled:,} of {groups.table.height:,} groups failed or need care. See "
+            "`message` "
+            "in glance()."
         )
     return GroupedFit(groups, settings, origin)
 

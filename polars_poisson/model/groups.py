@@ -37,7 +37,7 @@ class Groups:
 
     @cached_property
     def _homes(self) -> Array:
-        """Per group its stack, or -1, and its place there. The last column is for unknown groups."""
+        """Per group its stack, or -1, and its place there. The last column is for no group."""
         homes = np.full((2, self.table.height + 1), -1)
         for number, stack in enumerate(self.stacks):
             homes[0, stack.members], homes[1, stack.members] = number, np.arange(len(stack.members))
@@ -78,7 +78,8 @@ class Groups:
                     else "was not in the fitted data."
                 )
                 raise DataError(
-                    f"The group {listing(unknown.row(0))} of {listing(self.keys)} {why} {UNSEEN_ADVICE}"
+                    f"The group {listing(unknown.row(0))} of {listing(self.keys)} {why} "
+                    f"{UNSEEN_ADVICE}"
                 )
         return values
 

@@ -219,7 +219,8 @@ def load(path: FilePath) -> Fit:
             isinstance(found, int) and found > saved.VERSION
         )
         raise DataError(
-            f"{name} has format version {found!r:.20}, and this release reads version {saved.VERSION}.{newer}"
+            f"{name} has format version {found!r:.20}, and this release reads version "
+            f"{saved.VERSION}.{newer}"
         )
     try:
         if checksum(file["model"]) != file["sha256"]:

@@ -25,7 +25,9 @@ def _check_columns(scorer: Scorer, request: Request, schema: pl.Schema) -> None:
             else suggestion(missing[0], schema)
         )
         raise DataError(
-            f"The data lacks the column {listing(dict.fromkeys(missing))}, which the model needs. {fix}"
+            f"The data lacks the column {listing(dict.fromkeys(missing))}, which the model "
+            "needs. "
+            f"{fix}"
         )
     Reader(scorer.spec, schema, request.roles(scorer.spec))
 

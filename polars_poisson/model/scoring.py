@@ -89,7 +89,9 @@ class Prediction:
             check_conf_level(self.conf_level)
             if spec.formula.parts[0].absorbed:
                 raise UsageError(
-                    "Limits of predictions need the errors of the absorbed effects, which are not computed."
+                    "Limits of predictions need the errors of the absorbed effects, which are "
+                    "not "
+                    "computed."
                 )
         return self
 
@@ -253,7 +255,8 @@ def not_estimable(spec: Spec, frame: pl.DataFrame, rows: Array) -> DataError:
     first = frame.row(int(rows[0]), named=True)
     example = printable(", ".join(f"{name}={first[name]!r}" for name in list(names)[:12]))
     return DataError(
-        f"The fitted data do not determine a prediction for {len(rows):,} row(s), such as {example}: "
+        f"The fitted data do not determine a prediction for {len(rows):,} row(s), such as "
+        f"{example}: "
         f"the combination is unseen or not estimable. {UNSEEN_ADVICE}"
     )
 

@@ -106,8 +106,10 @@ def dispersion_advice(estimates: Estimates) -> str | None:
     if not is_high or estimates.spec.family != "poisson" or estimates.covariance.is_robust:
         return None
     return (
-        f"Overdispersion: the counts vary {dispersion:.1f} times as much as Poisson counts would, so these errors "
-        f"are about {np.sqrt(dispersion):.1f} times too small. Use family='quasipoisson' or 'negbin', or vcov='HC3'."
+        f"Overdispersion: the counts vary {dispersion:.1f} times as much as Poisson counts would, "
+        "so these errors "
+        f"are about {np.sqrt(dispersion):.1f} times too small. Use family='quasipoisson' or "
+        "'negbin', or vcov='HC3'."
     )
 
 

@@ -52,7 +52,10 @@ def _rendered(part: str | pl.DataFrame | Chart) -> dict[str, Any]:
     if isinstance(part, pl.DataFrame):
         shown = part[:_MOST_ROWS, :_MOST_COLUMNS]
         rows = summary.cells(shown)
-        cut = f"Showing {shown.height} of {part.height:,} rows and {shown.width} of {part.width:,} columns."
+        cut = (
+            f"Showing {shown.height} of {part.height:,} rows and {shown.width} of {part.width:,} "
+            "columns."
+        )
         return {
             "header": shown.columns,
             "numeric": [dtype.is_numeric() for dtype in shown.dtypes],
@@ -141,7 +144,9 @@ def fit_sections(
     forest = [fit_charts.forest(ratios)] if drawn.height else []
     try:
         tests = _term_tests(fit, estimates, anova)
-        tested = [*sentences.term_tests(tests), tests] if tests.height else []
+        tested: list[str | pl.DataFrame] = (
+            [*sentences.term_tests(tests), tests] if tests.height else []
+        )
     except FitError as error:
         tested = [str(error)]
     goodness = fit.goodness_of_fit() if has_rows and spec.family == "poisson" else None

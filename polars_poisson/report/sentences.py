@@ -30,14 +30,21 @@ def strongest_effect(estimates: Estimates, ratios: pl.DataFrame) -> list[str]:
         and columns.count(item.variable.columns[0]) == 1
     }
     found = [
-        "With interactions, the ratio of a main effect holds where the other variable is at its reference, or 0."
+        (
+            "With interactions, the ratio of a main effect holds where the other variable is at "
+            "its "
+            "reference, or 0."
+        )
     ] * bool(inside)
     clear = ratios.filter(pl.col("variable").is_in(list(plain)), pl.col("p_value") < _LEVEL)
     for row in clear.sort(pl.col("statistic").abs()).tail(1).iter_rows(named=True):
         item, ratio = plain[row["variable"]], number(row["estimate"], 3)
         limits = f"95% limits {number(row['conf_low'], 3)} to {number(row['conf_high'], 3)}"
         if item.is_factor:
-            effect = f"the rate where {row['variable']} is {row['level']} is {ratio} times that where it is {item.labels[0]}"
+            effect = (
+                f"the rate where {row['variable']} is {row['level']} is {ratio} times that where "
+                f"it is {item.labels[0]}"
+            )
         else:
             effect = f"each unit of {row['variable']} multiplies the rate by {ratio}"
         found.insert(
@@ -52,11 +59,13 @@ def term_tests(tests: pl.DataFrame) -> list[str]:
         tests = tests.with_columns(term=pl.col("term") + " (" + pl.col("component") + " part)")
     if clear := tests.filter(pl.col("p_value") < _LEVEL)["term"].to_list():
         found.append(
-            f"By {_TESTS[tests['test'][0]]} tests at the 5% level, the data show an effect of {_joined(clear)}."
+            f"By {_TESTS[tests['test'][0]]} tests at the 5% level, the data show an effect of "
+            f"{_joined(clear)}."
         )
     if unclear := tests.filter(pl.col("p_value") >= _LEVEL)["term"].to_list():
         found.append(
-            f"The data show no clear effect of {_joined(unclear)}, which does not prove that there is none."
+            f"The data show no clear effect of {_joined(unclear)}, which does not prove that "
+            "there is none."
         )
     return found
 
@@ -69,7 +78,8 @@ def adequacy(estimates: Estimates, goodness: pl.DataFrame | None) -> list[str]:
         found.append(f"The errors allow for a dispersion of {dispersion:.2f}.")
     elif dispersion == dispersion:
         found.append(
-            f"The dispersion is {dispersion:.2f}; it is near 1 when counts vary as the model assumes."
+            f"The dispersion is {dispersion:.2f}; it is near 1 when counts vary as the model "
+            "assumes."
         )
     if goodness is not None:
         if (p_value := goodness["p_value"].drop_nulls().first()) is None:
@@ -82,7 +92,10 @@ def adequacy(estimates: Estimates, goodness: pl.DataFrame | None) -> list[str]:
 
 def holdout(evaluation: pl.DataFrame) -> list[str]:
     row = evaluation.row(0, named=True)
-    text = f"On the held-out rows there were {number(row['observed'])} events where the model expected {number(row['expected'])}."
+    text = (
+        f"On the held-out rows there were {number(row['observed'])} events where the model "
+        f"expected {number(row['expected'])}."
+    )
     return [
         text + (f" It explains {row['d2']:.1%} of their deviance." if row["d2"] is not None else "")
     ]

@@ -25,7 +25,7 @@ def chart(data: pl.DataFrame, *, width: int = WIDTH, height: Any = HEIGHT) -> al
     """The data is inlined as plain values, with anything infinite as null."""
     numbers = pl.col(pl.Float64)
     values = data.with_columns(pl.when(numbers.is_finite()).then(numbers).name.keep()).to_dicts()
-    return alt.Chart({"values": values}, width=width, height=height)  # type: ignore[arg-type]
+    return alt.Chart({"values": values}, width=width, height=height)
 
 
 def layers(title: str, *parts: Any, subtitle: str = "") -> alt.LayerChart:
@@ -45,9 +45,10 @@ def series(names: list[str], title: str | None = None) -> alt.Color:
 
 def guide(**position: float) -> alt.Chart:
     """A dashed line at `x=` or `y=`."""
-    line = alt.Chart({"values": [{}]}).mark_rule(color=GREY, strokeDash=[4, 3])  # type: ignore[arg-type]
+    line = alt.Chart({"values": [{}]}).mark_rule(color=GREY, strokeDash=[4, 3])
     encoding: dict[str, Any] = {axis: alt.datum(value) for axis, value in position.items()}
-    return line.encode(**encoding)
+    drawn: alt.Chart = line.encode(**encoding)
+    return drawn
 
 
 def count_axis(title: str) -> alt.X:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polars_poisson.core.blocks import (
+    BLOCK_ROWS,
     Array,
     Block,
     Resident,
@@ -20,7 +21,6 @@ from polars_poisson.core.blocks import (
     floats,
     join_blocks,
     look_up,
-    BLOCK_ROWS,
     scaled,
     total,
 )
@@ -107,7 +107,7 @@ class _Objective:
         return float(max(fall, rise))
 
     def _separating(self, direction: Array, margin: float, rounds: int) -> Array | None:
-        """Make a direction exactly zero on the rows that it does not lower, and see what is left."""
+        """Make a direction zero on the rows that it does not lower, and see what is left."""
         block, plain = self.block, self.plain
         along = _per_row(block, plain, partial(Products.predict, coefficients=direction))
         falling = (along < -margin) & (block.y == 0)

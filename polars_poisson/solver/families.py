@@ -128,7 +128,8 @@ class Family:
         return deviance
 
     def probability(self, k: Array, etas: Sequence[Array], exposure: Array | None) -> Array:
-        return np.exp(log_probability(k, count_mean(etas[0], exposure)))
+        probability: Array = np.exp(log_probability(k, count_mean(etas[0], exposure)))
+        return probability
 
 
 POISSON = Family()

@@ -122,10 +122,8 @@ class Reduced:
         self.ridge = _RIDGE * np.r_[within.diagonal()[active], self.totals[len(self.own) :]]
 
     def _to_lead(self, vector: Array) -> Array:
-        summed: Array = sum(
-            _times(m, vector[p]) for m, p in zip(self.links, self.parts, strict=True)
-        )
-        return summed
+        summed = sum(_times(m, vector[p]) for m, p in zip(self.links, self.parts, strict=True))
+        return np.asarray(summed)
 
     def _from_lead(self, lead: Array) -> Array:
         lead = lead * self.system.reciprocal

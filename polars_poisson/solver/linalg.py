@@ -31,7 +31,8 @@ def independent(gram: Array, floor: Array) -> Array:
     at = np.flatnonzero(first)
     lower = np.linalg.cholesky(gram[np.ix_(at, at)])
     shared = scipy.linalg.solve_triangular(lower, gram[at, half:], lower=True, check_finite=False)
-    return np.r_[first, independent(gram[half:, half:] - shared.T @ shared, floor[half:])]
+    second = independent(gram[half:, half:] - shared.T @ shared, floor[half:])
+    return np.concatenate([first, second])
 
 
 def remainders(gram: Array, keep: Array) -> Array:

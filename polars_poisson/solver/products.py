@@ -92,7 +92,7 @@ class Products:
         return eta
 
     def predict_from(self, start: Array, move: Array) -> Array:
-        """The linear predictor at model coefficients `start` plus a `move` in solver coordinates."""
+        """The predictor at model coefficients `start` plus a `move` in solver coordinates."""
         if not self.design.derived:
             return self.predict(start + move)
         at = list(self.design.derived_at)

@@ -8,6 +8,7 @@ other rows proposes one, which a pass over all rows then confirms or refutes.
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy
@@ -56,7 +57,7 @@ def of_span(found: Span) -> Predictor:
 def _directions(source: Source, design: Design, basis: Array) -> tuple[Array, ...]:
     found: tuple[Array, ...] = ()
 
-    def witnesses(direction: Array | None, positive_only: bool) -> Array:
+    def witnesses(direction: Any, positive_only: bool) -> Array:
         kernel = partial(_witnesses, design, found, basis, direction, positive_only)
         rows = np.concatenate([np.zeros((0, len(basis))), *source.reduce(kernel)])
         return np.unique(rows, axis=0)[: max(10 * _WITNESSES, 2 * len(basis))]
@@ -82,7 +83,8 @@ def _directions(source: Source, design: Design, basis: Array) -> tuple[Array, ..
         else:
             found, rows = (*found, direction), rows[:0]
     raise FitError(
-        "Too few events for this model, and rounding hides which rows are separated. Drop terms, or "
+        "Too few events for this model, and rounding hides which rows are separated. Drop terms, "
+        "or "
         "centre columns whose values lie far from zero."
     )
 

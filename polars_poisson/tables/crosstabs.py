@@ -145,7 +145,7 @@ class Crosstab:
         )
         table = np.zeros(shape, counts.to_numpy().dtype)
         table.flat[places] = counts.to_numpy()
-        return cls(table, levels[0], levels[1], dropped)
+        return cls(table, levels[0], levels[1], float(dropped))
 
     def occupied(self) -> "Crosstab":
         """Without empty rows and columns, and in floats, whose products cannot wrap."""
@@ -154,9 +154,7 @@ class Crosstab:
             few = self.rows if len(rows) < 2 else self.columns
             raise DataError(f"{few.name!r} has fewer than two levels with any rows.")
         counts = self.counts[:, rows[:, None], columns].astype(float)
-        return Crosstab(
-            counts, self.rows[rows], self.columns[columns], self.n_dropped
-        )
+        return Crosstab(counts, self.rows[rows], self.columns[columns], self.n_dropped)
 
 
 def counted(
@@ -205,13 +203,16 @@ def table(
         keys, counts, levels = found.rows, found.counts[0], labels(found.columns).to_list()
         if len(levels) > _MAX_WIDTH:
             raise UsageError(
-                f"{column!r} has more than {_MAX_WIDTH:,} levels, too many for a wide table. Use to_cells."
+                f"{column!r} has more than {_MAX_WIDTH:,} levels, too many for a wide table. "
+                "Use "
+                "to_cells."
             )
         names = [
             _unique("null", [row, *levels])
             if v is None
             else _unique(f"{column}={v}", levels)
-            if v in (row, "") else v
+            if v in (row, "")
+            else v
             for v in levels
         ]
     whole = counts.sum()

@@ -18,8 +18,8 @@ from polars_poisson.data.groups import group_ids
 from polars_poisson.data.sources import Data, Frame, as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
 from polars_poisson.model.fitting import fit
-from polars_poisson.tables.crosstabs import frequency
 from polars_poisson.solver.families import log_probability
+from polars_poisson.tables.crosstabs import frequency
 from polars_poisson.tables.rates import COUNTS, positive
 
 MAX_SUPPORT = 1_000_000

@@ -25,7 +25,8 @@ def _bowker(table: Crosstab) -> tuple[float, int]:
     places = {level: k for k, level in enumerate(dict.fromkeys(rows + columns))}
     if len(places) == len(rows) + len(columns):
         raise DataError(
-            f"McNemar's test pairs levels by label, but {table.rows.name!r} and {table.columns.name!r} share none."
+            f"McNemar's test pairs levels by label, but {table.rows.name!r} and "
+            f"{table.columns.name!r} share none."
         )
     square = np.zeros((len(places), len(places)))
     square[np.ix_([places[level] for level in rows], [places[level] for level in columns])] = (

@@ -43,7 +43,7 @@ def _bands(times: Array, scales: Sequence[Scale], nudge: float) -> list[Array]:
     def band(scale: Scale) -> Array:
         reading, passed = times - scale.origin + nudge, np.zeros(len(times), np.uint8)
         if len(scale.breaks) > 64:
-            return np.searchsorted(scale.breaks, reading, "right" if nudge >= 0 else "left")
+            return np.asarray(scale.breaks.searchsorted(reading, "right" if nudge >= 0 else "left"))
         for edge in scale.breaks:  # Quicker than a search, whose branches are unpredictable.
             passed += reading >= edge if nudge >= 0 else reading > edge
         return passed.astype(np.intp)

@@ -55,7 +55,9 @@ class _Bands:
     ) -> "_Bands":
         points = list(breaks) if isinstance(breaks, Iterable) else []
         if not points or not all(isinstance(point, date if calendar else Real) for point in points):
-            wanted = "a list of dates, unless it has an origin=" if calendar else "a list of numbers"
+            wanted = (
+                "a list of dates, unless it has an origin=" if calendar else "a list of numbers"
+            )
             raise UsageError(f"The breaks of {name!r} must be {wanted}.")
         if calendar:
             moments = pl.Series(
@@ -80,7 +82,9 @@ class _Bands:
             edges, names = lows * unit, band_labels([number_text(float(point)) for point in points])
         if not (np.isfinite(edges).all() and (np.diff(edges) > 0).all()):
             raise UsageError(
-                f"The breaks of {name!r} must be finite and increasing. Open bands at both ends are added."
+                f"The breaks of {name!r} must be finite and increasing. Open bands at both "
+                "ends "
+                "are added."
             )
         return cls(
             name,
@@ -210,7 +214,8 @@ def person_time(
     keys, origin = as_names(by), origin or {}
     if not isinstance(breaks, Mapping) or not set(origin) <= set(breaks):
         raise UsageError(
-            "breaks= maps each time scale to its breaks, and origin= some of those scales to a column."
+            "breaks= maps each time scale to its breaks, and origin= some of those scales to a "
+            "column."
         )
     frame = as_frame(data, [*keys, *measure_columns(entry, exit, event, freq, *origin.values())])
     require_columns(keys, schema := schema_of(frame))

@@ -29,7 +29,9 @@ def events_and_exposure(
     count: Measure,
     exposure: Measure,
     keys: tuple[str, ...],
-    freq: Measure | None, finish: Finish, known: tuple[str, ...] = (),
+    freq: Measure | None,
+    finish: Finish,
+    known: tuple[str, ...] = (),
 ) -> Frame:
     """Totals by key. A row that lacks either its count or its exposure gives neither.
 
@@ -40,7 +42,9 @@ def events_and_exposure(
     events, time = Amount.of(count, schema), Amount.of(exposure, schema)
     rows, required = frequency(freq, schema, whole=True)
     required += events.must_be(COUNTS) + time.must_be(rules.EXPOSURE, events.values)
-    whole = pl.all_horizontal(own.is_not_null() for own in (events.values, time.values, *map(column, known)))
+    whole = pl.all_horizontal(
+        own.is_not_null() for own in (events.values, time.values, *map(column, known))
+    )
     sums = {
         "<events>": times(pl.when(whole).then(events.values.cast(pl.Float64)), rows),
         "<exposure>": times(pl.when(whole).then(time.values.cast(pl.Float64)), rows),
@@ -167,11 +171,12 @@ def rate_ratios(
         sides, _, events, time, dropped = as_grid(keys, (factor,), layers, *amounts)
         levels = labels(sides[factor])
         if len(levels) < 2:
-            nothing = ratio_columns(*[np.zeros(0)] * 3, conf_level)  # type: ignore[call-arg]
+            nothing = ratio_columns(np.zeros(0), np.zeros(0), np.zeros(0), conf_level)
             return output(level=[], versus=[], **nothing, n_dropped=[])
         if reference is not None and label(reference) not in levels:
             raise DataError(
-                f"{factor!r} has no level {reference!r}. {suggestion(label(reference), levels.drop_nulls())}"
+                f"{factor!r} has no level {reference!r}. "
+                f"{suggestion(label(reference), levels.drop_nulls())}"
             )
         base = 0 if reference is None else levels.to_list().index(label(reference))
         others = np.delete(np.arange(len(levels)), base)
@@ -193,7 +198,9 @@ def rate_ratios(
         )
 
     result = collect(
-        events_and_exposure(data, count, exposure, as_names([factor, *layers]), freq, finish, layers)
+        events_and_exposure(
+            data, count, exposure, as_names([factor, *layers]), freq, finish, layers
+        )
     )
     if result.is_empty():
         raise DataError(f"{factor!r} has fewer than two levels.")

@@ -39,18 +39,21 @@ def _standard_values(standard: Data, strata: pl.DataFrame, name: str, used: Arra
     )
     if keys.is_duplicated().any():
         raise DataError(
-            f"The standard has the stratum {listing(keys.filter(keys.is_duplicated()).row(0))} twice."
+            f"The standard has the stratum {listing(keys.filter(keys.is_duplicated()).row(0))} "
+            "twice."
         )
     if not values.any():
         raise DataError(f"Every {name} of the standard is 0.")
     at = find_groups(strata, keys)
     if len(lacking := np.flatnonzero((at < 0) & used)):
         raise DataError(
-            f"The standard lacks the stratum {listing(strata.row(int(lacking[0])))} of {listing(strata.columns)}."
+            f"The standard lacks the stratum {listing(strata.row(int(lacking[0])))} of "
+            f"{listing(strata.columns)}."
         )
     if name == "weight" and len(extra := np.setdiff1d(np.flatnonzero(values), at)):
         raise DataError(
-            f"The data has no rows in the standard's stratum {listing(keys.row(int(extra[0])))}, so its rate is "
+            f"The data has no rows in the standard's stratum {listing(keys.row(int(extra[0])))}, "
+            "so its rate is "
             "unknown. Filter the standard to the strata that were observed."
         )
     return np.where(at < 0, 0.0, np.r_[values, 0.0][at])
@@ -64,7 +67,8 @@ def _direct(
     rate, variance = (each_event * events).sum(axis=1), (each_event**2 * events).sum(axis=1)
     if np.isnan(rate).any():
         warn(
-            "Some standardised rates are null: their group has no exposure in a stratum. Merge strata, or use method='indirect'."
+            "Some standardised rates are null: their group has no exposure in a stratum. Merge "
+            "strata, or use method='indirect'."
         )
     largest, tail = each_event.max(axis=1), (1 - conf_level) / 2
     low = np.where(
@@ -99,7 +103,9 @@ def standardize(
 
     Examples
     --------
-    >>> adjusted = valve.poisson.standardize("Deaths", "TimeAtRisk", strata="Age", by="ValveType", per=1000)
+    >>> adjusted = valve.poisson.standardize(
+    ...     "Deaths", "TimeAtRisk", strata="Age", by="ValveType", per=1000
+    ... )
     >>> adjusted["rate"].round(2).to_list()
     [4.02, 2.86]
     """
@@ -140,4 +146,11 @@ def standardize(
             }
         return with_keys(rows, output(**numbers, n_dropped=dropped.sum(axis=1)))
 
-    return events_and_exposure(data, count, exposure, as_names([*groups, *(name for name in layers if is_direct or name not in groups)]), freq, finish)
+    return events_and_exposure(
+        data,
+        count,
+        exposure,
+        as_names([*groups, *(name for name in layers if is_direct or name not in groups)]),
+        freq,
+        finish,
+    )

@@ -54,7 +54,7 @@ def find_files(source: FilePath | Sequence[FilePath]) -> list[Path]:
         found = [path for path in visible if path.suffix.lower() in _FORMATS and path.is_file()]
         found = [path for path in found if _format(path) == "parquet"] or found
     else:
-        found = [Path(name) for name in glob.glob(fspath(root), recursive=True)]
+        found = [Path(name) for name in glob.glob(fspath(root), recursive=True)]  # noqa: PTH207
     if not (files := sorted(path for path in found if path.is_file())):
         raise DataError(f"There is no data file at {fspath(source)!r}.")
     return files
@@ -106,9 +106,15 @@ def scan_files(
             if is_binary(path):
                 frames.append(scan_binary([path], hive=False))
             else:
-                frame, separator = (scan_delimited if "text" in kinds else read_workbook)(path, options)
+                frame, separator = (scan_delimited if "text" in kinds else read_workbook)(
+                    path, options
+                )
                 keys = _hive_keys(path).items()
-                frames.append(frame.with_columns(pl.lit(v).alias(k) for k, v in keys if k not in frame.collect_schema()))
+                frames.append(
+                    frame.with_columns(
+                        pl.lit(v).alias(k) for k, v in keys if k not in frame.collect_schema()
+                    )
+                )
             schemas.append(frames[-1].collect_schema())
         check_same_columns(path, schemas[-1], files[0], schemas[0])
     if is_binary(files[0]):

@@ -87,7 +87,11 @@ def scan_delimited(path: Path, options: ReadOptions) -> tuple[pl.LazyFrame, str]
     if all(len(row) == len(header) + 1 and row[-1] for row, _ in body):
         header = ["", *header]
     if wide := [line for row, line in body[:-1] if any(row[len(header) :])]:
-        raise DataError(f"Line {wide[0]} of {str(path)!r} has more fields than its header. Quote values that hold {separator!r}.")
+        raise DataError(
+            f"Line {wide[0]} of {str(path)!r} has more fields than its header. Quote values "
+            "that "
+            f"hold {separator!r}."
+        )
     width = max(len(row) for row, _ in rows[at:] if not any(row[len(header) :]))
     names = _names(header + [""] * (width - len(header)), path)
     table = pl.scan_csv(

@@ -21,8 +21,19 @@ _DAYS = [
     ),
     *("%d %B %Y", "%d-%B-%Y", "%d-%B-%y", "%d%B%Y", "%B %d, %Y", "%B %d %Y"),
 ]
-_TIMES = ("", " %H:%M:%S%.f", "T%H:%M:%S%.f", "T%H:%M:%S%.fZ", " %H:%M", "T%H:%M:%S%.f%#z", " %H:%M:%S%.f%#z")
-_DATE_LIKE = r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ]?[A-Za-z]{3,9}[- ]?\d{2,4}|[A-Za-z]{3,9} \d{1,2},? \d{4})"
+_TIMES = (
+    "",
+    " %H:%M:%S%.f",
+    "T%H:%M:%S%.f",
+    "T%H:%M:%S%.fZ",
+    " %H:%M",
+    "T%H:%M:%S%.f%#z",
+    " %H:%M:%S%.f%#z",
+)
+_DATE_LIKE = (
+    r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ]?[A-Za-z]{3,9}[- ]?\d{2,4}|[A-Za-z]{3,9} "
+    r"\d{1,2},? \d{4})"
+)
 _SUMMARY_ROW = r"(?i)^((grand )?totals?|sum|all|overall)\W*$"
 _PROFILE_VALUES = 100_000
 
@@ -33,12 +44,14 @@ def _as_number(text: pl.Expr, decimal: str) -> pl.Expr:
     text = text.str.replace("−", "-", literal=True)
     grouped = text.str.contains(rf"^[+-]?[1-9]\d{{0,2}}({groupers}\d{{3}})+({mark}\d*)?$")
     plain = pl.when(grouped).then(text.str.replace_all(groupers, ""))
-    plain = plain.when(~text.str.contains(groupers)).then(text)
-    return plain.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    bare = plain.when(~text.str.contains(groupers)).then(text)
+    return bare.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
 
 
-def typed(raw: pl.LazyFrame, options: ReadOptions, used: Collection[str] | None, separator: str) -> pl.LazyFrame:
-    """Trim, drop empty rows and type every column. Unclear columns that are not `used` stay text."""
+def typed(
+    raw: pl.LazyFrame, options: ReadOptions, used: Collection[str] | None, separator: str
+) -> pl.LazyFrame:
+    """Trim, drop empty rows and type every column. Unclear ones not `used` stay text."""
     schema = raw.collect_schema()
     require_columns(options.text, schema)
     texts = [name for name, dtype in schema.items() if dtype == pl.String]
@@ -73,7 +86,7 @@ def _check_names(names: list[str], options: ReadOptions, used: Collection[str] |
 
 
 def _refuse_totals(table: pl.LazyFrame) -> None:
-    """A row that is called a total, or has no label, and holds the sums, counts everything twice."""
+    """A row of sums, called a total or with no label, would count everything twice."""
     schema = table.collect_schema()
     texts = [column(name) for name, dtype in schema.items() if dtype == pl.String]
     numbers = [column(name) for name, dtype in schema.items() if dtype.is_numeric()]
@@ -81,14 +94,27 @@ def _refuse_totals(table: pl.LazyFrame) -> None:
         return
     named = pl.any_horizontal(text.str.contains(_SUMMARY_ROW) for text in texts).fill_null(False)
     nameless = pl.all_horizontal(text.is_null() for text in texts)
-    suspects = table.with_columns(named.alias("<named>")).filter(named | nameless).head(50).collect()
+    suspects = (
+        table.with_columns(named.alias("<named>")).filter(named | nameless).head(50).collect()
+    )
     if suspects.is_empty():
         return
-    *sums, height = table.select(*(own.sum() for own in numbers), pl.len().alias("<rows>")).collect().row(0)
-    halves = [(2 * own - whole).abs() < 1e-4 * abs(whole) for own, whole in zip(numbers, sums, strict=True)]
-    found = pl.when("<named>").then(pl.any_horizontal(halves)).otherwise(pl.all_horizontal(halves) & (len(halves) > 1))
+    *sums, height = (
+        table.select(*(own.sum() for own in numbers), pl.len().alias("<rows>")).collect().row(0)
+    )
+    halves = [
+        (2 * own - whole).abs() < 1e-4 * abs(whole)
+        for own, whole in zip(numbers, sums, strict=True)
+    ]
+    found = (
+        pl.when("<named>")
+        .then(pl.any_horizontal(halves))
+        .otherwise(pl.all_horizontal(halves) & (len(halves) > 1))
+    )
     if height > 2 and not (rows := suspects.filter(found).drop("<named>")).is_empty():
-        raise DataError(f"The row {listing(rows.row(0))} holds the totals of the others. Delete it.")
+        raise DataError(
+            f"The row {listing(rows.row(0))} holds the totals of the others. Delete it."
+        )
 
 
 def _profiles(lf: pl.LazyFrame, names: list[str]) -> dict[str, dict[str, int]]:
@@ -107,7 +133,13 @@ def _profiles(lf: pl.LazyFrame, names: list[str]) -> dict[str, dict[str, int]]:
 
 
 class _Typer:
-    def __init__(self, lf: pl.LazyFrame, options: ReadOptions, profiles: dict[str, dict[str, int]], separator: str) -> None:
+    def __init__(
+        self,
+        lf: pl.LazyFrame,
+        options: ReadOptions,
+        profiles: dict[str, dict[str, int]],
+        separator: str,
+    ) -> None:
         self.options, self.profiles, self.separator = options, profiles, separator
         others = [name for name, p in profiles.items() if p["numbers"] < p["filled"]]
         queries = [
@@ -146,7 +178,10 @@ class _Typer:
         if fitting := [mark for mark in ".," if not values[mark].has_nulls()]:
             differing = values.filter(pl.col(".") != pl.col(","))["v"]
             if not self.separator and differing.cast(pl.Float64, strict=False).count():
-                raise DataError(f"Column {name!r} mixes number cells with numbers typed as text. Make them all numbers.")
+                raise DataError(
+                    f"Column {name!r} mixes number cells with numbers typed as text. Make them "
+                    "all numbers."
+                )
             return self._number(name, fitting if len(differing) else fitting[:1], differing.first())
         if values["v"].str.to_lowercase().is_in(["true", "false"]).all():
             return text.str.to_lowercase() == "true"
@@ -158,7 +193,10 @@ class _Typer:
     def _number(self, name: str, fitting: list[str], example: object) -> pl.Expr:
         marks = fitting if len(fitting) == 1 else list(self.marks)
         if len(marks) != 1:
-            problem = f"Column {name!r} holds values like {example!r}, which could be decimals or thousands."
+            problem = (
+                f"Column {name!r} holds values like {example!r}, which could be decimals or "
+                "thousands."
+            )
             raise unclear(problem, ("decimal", "to '.' or ','"))
         number = _as_number(column(name), marks[0])
         # A value that the profile did not see must fail, not turn into a null.
@@ -189,7 +227,9 @@ class _Typer:
                 problem, ("date_format", "to a form such as %d/%m/%Y"), ("text", "to its name")
             )
         ((form, parsed),) = readings.items()
-        dates = column(name).str.to_datetime(form, time_unit="us", time_zone="UTC" if "z" in form else None)
+        dates = column(name).str.to_datetime(
+            form, time_unit="us", time_zone="UTC" if "z" in form else None
+        )
         return dates.dt.date() if (parsed.dt.truncate("1d") == parsed).all() else dates
 
     def _check_stray_words(self, name: str, values: pl.DataFrame) -> None:
@@ -215,7 +255,9 @@ class _Typer:
 
     def _levels(self, name: str, levels: pl.Series) -> pl.Expr:
         text = column(name)
-        if not levels.equals(levels := levels.str.normalize("NFC")):  # An accent can be saved in two ways.
+        if not levels.equals(
+            levels := levels.str.normalize("NFC")
+        ):  # An accent can be saved in two ways.
             text, levels = text.str.normalize("NFC"), levels.unique(maintain_order=True)
         if self.options.case == "lower":
             return text.str.to_lowercase()
