@@ -1,0 +1,188 @@
+"""Benchmarks on DataFrames. Each takes the options of `workloads.make` and yields results."""
+
+import tempfile
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import peers
+import polars as pl
+import workloads
+from measure import Result, against, median_time, peak_megabytes
+
+import polars_poisson as pp
+
+
+def fit(work, data=None, **options):
+    """What is timed: the fit, with validation, and its two tables."""
+    options = {"exposure": work.exposure, "by": work.by, "cluster": work.cluster} | options
+    model = pp.fit(work.data if data is None else data, work.formula, **options)
+    model.tidy(), model.glance()
+    return model
+
+
+def race(name, work, *rivals, rows=slice(None), tolerance=1e-4, **options):
+    """Against the fastest rival. Every rival's estimates must agree with ours."""
+    (
+        fit(workloads.make("small")),
+        fit(replace(work, data=work.data.head(20_000)), **options),
+    )  # Imports.
+    call = partial(fit, work, **options)
+    megabytes, (seconds, model) = peak_megabytes(call), median_time(call)
+    times = []
+    for rival in rivals:
+        peer, peer_seconds, estimates = rival(work)
+        np.testing.assert_allclose(
+            model.tidy()["estimate"][rows], estimates, atol=tolerance, err_msg=peer
+        )
+        times.append((peer_seconds, peer))
+    return Result(name, seconds, megabytes, min(times)[1], min(times)[0])
+
+
+def small(**options):
+    work = workloads.make("small", **options)
+    yield race("small", work, peers.statsmodels_formula, rows=slice(1 + len(work.numerics)))
+    yield race("small, numbers only", replace(work, factors=[]), peers.polars_statistics)
+
+
+def _plain(name, strings, **options):
+    work = workloads.make(name, **options)
+    if strings:
+        work = replace(work, data=work.data.cast(dict.fromkeys(work.factors, pl.String)))
+    yield race(name + ", string factors" * strings, work, peers.glum)
+
+
+def groups(**options):
+    yield race("groups", workloads.make("groups", **options), peers.polars_statistics)
+
+
+def absorbed(**options):
+    yield race(
+        "absorbed, clustered", workloads.make("absorbed", **options), peers.fereg, peers.fixest
+    )
+
+
+def weakly_connected(seed, scale, shape):
+    """Ten years of workers, one in fifty of whom moves each year, mostly to a nearby firm."""
+    rng, workers, firms = (
+        np.random.default_rng(seed),
+        int(100_000 * scale),
+        int(5_000 * shape * scale),
+    )
+    moves = (rng.random((workers, 10)) < 0.02) * np.rint(
+        rng.standard_t(2, (workers, 10)) * 3
+    ).astype(int)
+    firm = ((rng.integers(firms, size=(workers, 1)) + moves.cumsum(axis=1)) % firms).ravel()
+    worker, x = np.repeat(np.arange(workers), 10), rng.normal(size=10 * workers)
+    y = rng.poisson(
+        np.exp(1 + 0.3 * x + rng.normal(0, 0.3, workers)[worker] + rng.normal(0, 0.3, firms)[firm])
+    )
+    data = pl.DataFrame({"y": y, "x": x, "worker": worker, "firm": firm})
+    work = workloads.Workload(data, numerics=["x"], absorbed=["worker", "firm"], cluster="firm")
+    yield race("absorbed, weakly connected", work, peers.fereg, peers.fixest)
+
+
+def _family(family, name, seed, scale, shape):
+    """Shrunk, so that the peers finish."""
+    work, rng = (
+        workloads.make(
+            name, seed=seed, scale=scale / {"mixed": 25, "dense": 10}[name], shape=shape
+        ),
+        np.random.default_rng(seed),
+    )
+    mean = fit(work).predict(work.data)["fitted"].to_numpy()
+    mean = (
+        3
+        * mean
+        * (rng.gamma(2, 0.5, len(mean)) if family == "negbin" else rng.random(len(mean)) > 0.3)
+    )
+    work = replace(work, data=work.data.with_columns(y=rng.poisson(mean)))
+    rivals = (
+        partial(peers.statsmodels_counts, family=family),
+        partial(peers.r_counts, family=family),
+    )
+    slopes = slice(1, 1 + len(work.numerics))
+    yield race(f"{family}, {name}, {len(mean):,} rows", work, *rivals, rows=slopes, family=family)
+
+
+def inference(**options):
+    work = workloads.make("cells", **options)
+    model, own = fit(work), partial(fit, work)
+    yield against("cells: HC3 errors", lambda: model.with_vcov("HC3"), "the fit", own)
+    yield against("cells: type 2 tests", model.anova, "the fit", own)
+    work = workloads.make("mixed", **options)
+    model = fit(
+        work,
+        work.data.with_columns(
+            id=np.random.default_rng(0).integers(100_000, size=work.data.height)
+        ),
+    )
+    yield against(
+        "mixed: 100,000 clusters",
+        lambda: model.with_vcov(cluster="id"),
+        "the fit",
+        partial(fit, work),
+    )
+
+
+def spline(**options):
+    work = workloads.make("dense", **options)
+    curved, plain = replace(work, numerics=["ns(x0, 5)"]), replace(work, numerics=work.numerics[:5])
+    yield against("ns(x, 5)", partial(fit, curved), "5 plain columns", partial(fit, plain))
+
+
+def report(seed, scale, shape):
+    for name, times in (("cells", 2), ("mixed", 10)):
+        work = workloads.make(name, seed=seed, scale=times * scale, shape=shape)
+        with tempfile.NamedTemporaryFile(suffix=".html") as file:
+            model = fit(work)
+            size = model.report(file.name).stat().st_size / 1e6
+            title = f"report on {work.data.height:,} rows of {name} ({size:.2f} MB)"
+            yield against(title, partial(model.report, file.name), "the fit", partial(fit, work))
+
+
+def person_time(seed, scale, shape):
+    rng, n = np.random.default_rng(seed), int(5_000_000 * scale)
+    entry = rng.uniform(1990, 2010, n)
+    people = pl.DataFrame(
+        {
+            "birth": entry - rng.uniform(20, 70, n),
+            "entry": entry,
+            "exit": entry + rng.uniform(0, 20, n),
+            "died": rng.random(n) < 0.2,
+        }
+    )
+    breaks = {"age": range(25, 90, 5), "period": range(1995, 2030, 5)}
+    call = partial(
+        pp.xtab.person_time, people, "entry", "exit", "died", breaks=breaks, origin={"age": "birth"}
+    )
+    megabytes, (seconds, cells) = peak_megabytes(call), median_time(call)
+    scales = (
+        "tcut(entry, c(0, seq(1995, 2025, 5), 9999)) + tcut(entry - birth, c(0, seq(25, 85, 5), "
+        "999))"
+    )
+    pyears = f"{{library(survival); pyears(Surv(exit - entry, died) ~ {scales}, d, scale = 1)}}"
+    peer, peer_seconds, times = peers.r(
+        "pyears", people, pyears, "m$pyears[m$pyears > 0]", repeats=3
+    )
+    np.testing.assert_allclose(cells["time"], times, rtol=1e-8)
+    yield Result(f"person_time, {n:,} people", seconds, megabytes, peer, peer_seconds)
+
+
+CASES = {
+    "small": small,
+    **{name: partial(_plain, name, False) for name in ("cells", "mixed", "dense")},
+    **{f"{name}-strings": partial(_plain, name, True) for name in ("cells", "mixed")},
+    "groups": groups,
+    "absorbed": absorbed,
+    "weakly-connected": weakly_connected,
+    **{
+        f"{f}-{name}": partial(_family, f, name)
+        for f in ("negbin", "zip")
+        for name in ("mixed", "dense")
+    },
+    "inference": inference,
+    "spline": spline,
+    "report": report,
+    "person-time": person_time,
+}

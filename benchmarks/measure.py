@@ -1,0 +1,54 @@
+"""Time and memory of one call."""
+
+import statistics
+import threading
+import time
+from dataclasses import dataclass
+
+import psutil
+
+
+@dataclass
+class Result:
+    """`megabytes` is the peak above the start or, for files, that of the whole process."""
+
+    work: str
+    seconds: float
+    megabytes: float
+    peer: str
+    peer_seconds: float
+
+
+def median_time(call, budget=2.0, least=3):
+    """The median of repeated calls, and the last call's result."""
+    times = []
+    while len(times) < least or sum(times) < budget:
+        start = time.perf_counter()
+        result = call()
+        times.append(time.perf_counter() - start)
+        if sum(times) > 20:
+            break
+    return statistics.median(times), result
+
+
+def peak_megabytes(call, *, whole_process=False):
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.002):
+            sizes.append(process.memory_info().rss)
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        call()
+    finally:
+        done.set()
+        watcher.join()
+    return (max(sizes) - (0 if whole_process else sizes[0])) / 1e6
+
+
+def against(work, call, peer, peer_call, *, whole_process=False):
+    """Our call beside another one of this process."""
+    megabytes = peak_megabytes(call, whole_process=whole_process)
+    return Result(work, median_time(call)[0], megabytes, peer, median_time(peer_call)[0])

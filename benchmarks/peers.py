@@ -1,0 +1,116 @@
+"""The other tools. Each gets its data in its own form, untimed, and gives seconds and estimates."""
+
+import subprocess
+import tempfile
+import warnings
+
+import numpy as np
+import polars as pl
+from measure import median_time
+
+
+def glum(work):
+    from glum import GeneralizedLinearRegressor
+
+    columns = work.data.select(work.numerics + work.factors)
+    columns = columns.with_columns(
+        pl.col(name).cast(pl.Enum(columns[name].unique().sort())) for name in work.factors
+    )
+    x, y = columns.to_pandas(), work.data["y"].to_numpy()
+    offset = np.log(work.data[work.exposure].to_numpy()) if work.exposure else None
+    model = GeneralizedLinearRegressor(
+        family="poisson", alpha=0, drop_first=True, robust=False, gradient_tol=1e-7
+    )
+    seconds, _ = median_time(
+        lambda: model.fit(x, y, offset=offset, store_covariance_matrix=True), least=2
+    )
+    return "glum", seconds, np.r_[model.intercept_, model.coef_]
+
+
+def statsmodels_formula(work):
+    import statsmodels.api as sm
+
+    frame = work.data.to_pandas()
+
+    def fit():
+        model = sm.GLM.from_formula(work.formula, frame, family=sm.families.Poisson()).fit()
+        return model.params, model.conf_int(), model.pvalues, model.aic, model.deviance
+
+    seconds, (estimates, *_) = median_time(fit)
+    return "statsmodels", seconds, np.r_[estimates.iloc[0], estimates[work.numerics]]
+
+
+def statsmodels_counts(work, family):
+    import statsmodels.api as sm
+
+    dummies = work.data.select(work.numerics + work.factors).to_dummies(
+        work.factors, drop_first=True
+    )
+    x, y = sm.add_constant(dummies.to_numpy().astype(float)), work.data["y"].to_numpy()
+    exposure = work.data[work.exposure].to_numpy() if work.exposure else None
+    model = {"negbin": sm.NegativeBinomial, "zip": sm.ZeroInflatedPoisson}[family]
+
+    def fit():
+        with warnings.catch_warnings(action="ignore"):
+            return model(y, x, exposure=exposure).fit(disp=False, maxiter=1_000, gtol=1e-7)
+
+    seconds, fitted = median_time(fit, least=1)
+    slopes = fitted.params[1 + (family == "zip") :][: len(work.numerics)]
+    return "statsmodels", seconds, slopes
+
+
+def polars_statistics(work):
+    import polars_statistics as ps
+
+    summary = ps.poisson_summary("y", *work.numerics).alias("fit")
+    query = (
+        work.data.lazy().group_by(work.by).agg(summary).sort(work.by)
+        if work.by
+        else work.data.lazy().select(summary)
+    )
+    seconds, fits = median_time(query.collect)
+    return "polars-statistics", seconds, fits["fit"].explode().struct.field("estimate").to_numpy()
+
+
+def fereg(work):
+    import fereg
+
+    frame = work.data.to_pandas()
+    with warnings.catch_warnings(action="ignore"):
+        seconds, fit = median_time(
+            lambda: fereg.fepois(work.formula, frame, vcov={"CRV1": work.cluster})
+        )
+    return "fereg", seconds, np.asarray(fit.coef())
+
+
+def r(name, data, call, values, repeats=1):
+    """Time an R `call` on the data frame `d`; `values` turns its result `m` into numbers."""
+    with tempfile.NamedTemporaryFile(suffix=".parquet") as file:
+        data.cast({pl.Int64: pl.Int32}).write_parquet(file.name)
+        script = f"""
+            d <- as.data.frame(nanoparquet::read_parquet("{file.name}"))
+            times <- numeric()
+            for (i in 1:{repeats}) times[i] <- system.time(m <- suppressMessages({call}))[[3]]
+            cat(format(c(median(times), {values}), digits = 15))
+        """
+        done = subprocess.run(["Rscript", "-e", script], capture_output=True, text=True, check=True)
+    seconds, *numbers = map(float, done.stdout.split())
+    return name, seconds, np.array(numbers)
+
+
+def fixest(work):
+    call = (
+        f"fixest::fepois({work.formula}, d, cluster = ~{work.cluster}, nthreads = "
+        f"{pl.thread_pool_size()})"
+    )
+    return r("fixest", work.data, call, "coef(m)", repeats=3)
+
+
+def r_counts(work, family):
+    formula = work.formula + (f" + offset(log({work.exposure}))" if work.exposure else "")
+    name, call = (
+        ("MASS", f"MASS::glm.nb({formula}, d)")
+        if family == "negbin"
+        else ("pscl", f"pscl::zeroinfl({formula} | 1, d)")
+    )
+    return r(name, work.data, call, f"coef(m)[1 + 1:{len(work.numerics)}]")
