@@ -106,6 +106,16 @@ def test_cells_merge_across_batches_with_levels_that_come_late(scan):
     )
 
 
+@pytest.mark.parametrize("values", [pl.col("x"), pl.col("x") / 1e3 + 1e6, pl.col("x").round(1)])
+def test_knots_of_a_large_stream_are_exact_quantiles(scan, values):
+    rows = simulate(n=150_000).with_columns(v=values, w=pl.col("w") * 40)
+    knots = np.quantile(np.repeat(rows["v"].to_numpy(), rows["w"]), [1 / 3, 2 / 3]).tolist()
+    learnt = scan(rows).poisson.fit("y ~ ns(v, 3)", freq="w", memory_budget=0)
+    same(
+        learnt.tidy()[:, 3:], rows.poisson.fit(f"y ~ ns(v, knots={knots})", freq="w").tidy()[:, 3:]
+    )
+
+
 def test_arrow_and_paths(rows, tmp_path):
     rows[:200].write_parquet(tmp_path / "1.parquet")
     rows[200:].write_parquet(tmp_path / "2.parquet")

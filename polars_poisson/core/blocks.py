@@ -15,6 +15,8 @@ T = TypeVar("T")
 Coding = Literal["treatment", "full", "sum"]
 
 BLOCK_ROWS = 65_536
+# Up to this a batch may be one of several that Polars is streaming, on all cores already.
+MORSEL_ROWS = 4 * BLOCK_ROWS
 _MEASURES = ("y", "exposure", "weight", "freq", "count", "square", "risk")
 
 

@@ -46,6 +46,11 @@ def output_series(name: str, values: Any) -> pl.Series:
 
 def output(**columns: Any) -> pl.DataFrame:
     """A result frame with the glossary's types. Scalars make a frame of one row."""
+    if all(isinstance(value, str | int | float | None) for value in columns.values()):
+        row = {name: None if value != value else value for name, value in columns.items()}
+        return pl.DataFrame(
+            [row], {name: DTYPES.get(name, pl.Float64) for name in row}, strict=False
+        )
     return pl.DataFrame([output_series(name, values) for name, values in columns.items()])
 
 

@@ -49,7 +49,7 @@ def merge_all(results: Iterable[T]) -> T:
     return merged
 
 
-def each(function: Callable[[S], T], items: Sequence[S]) -> list[T]:
+def each(function: Callable[[S], T], items: Sequence[S], *, parallel: bool = True) -> list[T]:
     """`function` of every item, in order."""
 
     def quietly(item: S) -> T:
@@ -57,7 +57,7 @@ def each(function: Callable[[S], T], items: Sequence[S]) -> list[T]:
         with np.errstate(all="ignore"):
             return function(item)
 
-    if min(len(items), WORKERS) < 2 or hasattr(_worker, "inside"):
+    if not parallel or min(len(items), WORKERS) < 2 or hasattr(_worker, "inside"):
         return [quietly(item) for item in items]
     with single_threaded_blas():
         return list(_pool.map(quietly, items))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, floats, join_blocks, scaled, total
+from polars_poisson.core.blocks import MORSEL_ROWS, Array, Block, floats, join_blocks, scaled, total
 from polars_poisson.core.columns import require_columns, unnamed
 from polars_poisson.core.levels import is_text, label_expr, labels
 from polars_poisson.core.parallel import each
@@ -223,7 +223,7 @@ class Reader:
             return (values := series.to_numpy()), _plainly_valid(values, limits)
 
         slots = list(columns)
-        converted = each(convert, slots) if length > BLOCK_ROWS else [convert(s) for s in slots]
+        converted = each(convert, slots, parallel=length > MORSEL_ROWS)
         arrays = {slot: array for slot, (array, _) in zip(slots, converted, strict=True)}
         doubtful = [slot for slot, (_, valid) in zip(slots, converted, strict=True) if not valid]
         if doubtful and (

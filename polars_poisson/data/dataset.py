@@ -20,7 +20,7 @@ from polars_poisson.core.blocks import (
 from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import labels
-from polars_poisson.core.parallel import fold
+from polars_poisson.core.parallel import fold, single_threaded_blas
 from polars_poisson.data.batches import Batch, Reader
 from polars_poisson.data.encoder import encode
 from polars_poisson.data.factors import join_factors
@@ -77,6 +77,7 @@ class Passes:
     survey: Survey
     extra: tuple[Variable, ...] = ()
 
+    @single_threaded_blas()
     def fold(self, kernel: Callable[[Batch], T]) -> T:
         own, schema = self.spec.formula.variables, self.input.schema
         reader, first = (

@@ -48,7 +48,7 @@ def _expanded(basis: Basis, x: Array) -> list[Array]:
         for column, values in zip(columns, basis(x[part]), strict=True):
             column[part] = values
 
-    each(fill, even_slices(len(x), BLOCK_ROWS))
+    each(fill, even_slices(len(x), BLOCK_ROWS // 2))
     return columns
 
 

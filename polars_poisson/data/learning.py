@@ -1,6 +1,6 @@
 """Learning an encoding from the data: the order of levels, and the constants of bases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from polars_poisson.formula.terms import Variable
 MAX_COLUMNS = 8_000
 # A factor with more levels than this, and about a level per row, is taken for an id.
 _ID_LEVELS = 250
-_DIGIT_BITS = 16
+_DIGIT_BITS, _SORTABLE_ROWS = 16, 30_000
 
 Fold = Callable[[Callable[[Batch], Any]], Any]
 
@@ -29,7 +29,9 @@ Fold = Callable[[Callable[[Batch], Any]], Any]
 def ordered_levels(spec: Spec, variable: Variable, totals: LevelTotals) -> LevelTotals:
     """The levels as labels, in the order that the call asks for."""
     key, order = variable.source.text, level_order(totals.values).to_numpy()
-    totals = LevelTotals(labels(totals.values), totals.exposure, totals.events).take(order)
+    if (order[1:] < order[:-1]).any():
+        totals = totals.take(order)
+    totals = LevelTotals(labels(totals.values), totals.exposure, totals.events)
     first = spec.reference.get(key, OFF_DIAGONAL if key.startswith("diag(") else None)
     if key not in spec.levels and (first is None or variable.kind == "score"):
         return totals
@@ -160,28 +162,57 @@ def _sortable_bits(x: Array) -> Array:
     return sortable
 
 
+def _in_buckets(
+    key: str, prefixes: Array, shift: int, batch: Batch
+) -> Iterator[tuple[Array, Array, Array]]:
+    """For each prefix of the bits above `shift`, its rows' values, bits and counts."""
+    x, counts = batch.number(key), batch.block.multiplicity
+    bits = _sortable_bits(x)
+    known = bits >> np.uint64(shift) if shift < 64 else None
+    for prefix in prefixes:
+        at = slice(None) if known is None else np.flatnonzero(known == prefix)
+        yield x[at], bits[at], counts[at]
+
+
 def _next_digits(key: str, prefixes: Array, shift: int, batch: Batch) -> Array:
-    bits, counts = _sortable_bits(batch.number(key)) >> np.uint64(shift), batch.block.multiplicity
-    known, size = bits >> np.uint64(_DIGIT_BITS), 2**_DIGIT_BITS
-    rows = (np.flatnonzero(known == prefix) for prefix in prefixes)
-    return np.array([Scatter((bits[at] % size).astype(np.int32), size)(counts[at]) for at in rows])
+    buckets, lower = _in_buckets(key, prefixes, shift, batch), np.uint64(shift - _DIGIT_BITS)
+    return np.array(
+        [Scatter((bits >> lower).astype(np.uint16), 2**_DIGIT_BITS)(n) for _, bits, n in buckets]
+    )
+
+
+def _distinct(key: str, prefixes: Array, shift: int, batch: Batch) -> tuple[list[Array], ...]:
+    def tallied(x: Array, counts: Array) -> list[Array]:
+        values, places = np.unique(x, return_inverse=True)
+        return [np.array([values, Scatter(places, len(values))(counts)])]
+
+    return tuple(tallied(x, counts) for x, _, counts in _in_buckets(key, prefixes, shift, batch))
 
 
 def _quantiles(key: str, shares: Array, nobs: float, fold: Fold) -> Array:
-    """R's default quantiles, exactly, in four passes that each settle 16 bits of the answers."""
+    """R's default quantiles, exactly. Each pass settles 16 more bits of the answers, until the
+    rows that share those bits are few enough to sort."""
     if not len(shares):
         return shares
     places = (nobs - 1) * shares
     ranks = np.r_[np.floor(places), np.ceil(places)]
-    found = np.zeros(len(ranks), np.uint64)
-    for shift in range(64 - _DIGIT_BITS, -1, -_DIGIT_BITS):
-        prefixes, which = np.unique(found, return_inverse=True)
-        below = fold(partial(_next_digits, key, prefixes, shift)).cumsum(axis=1)
-        for k, row in enumerate(which):
-            digit = np.searchsorted(below[row], ranks[k], side="right")
-            ranks[k] -= below[row, digit - 1] if digit else 0
-            found[k] = (found[k] << np.uint64(_DIGIT_BITS)) | np.uint64(digit)
-    negative = found >> np.uint64(63) == 0
-    low, high = np.where(negative, ~found, found ^ np.uint64(2**63)).view(np.float64).reshape(2, -1)
+    prefixes, which, shift, left = np.zeros(1, np.uint64), np.zeros(len(ranks), int), 64, nobs
+    while shift and left > _SORTABLE_ROWS:
+        counts = fold(partial(_next_digits, key, prefixes, shift))
+        ends = counts.cumsum(axis=1)
+        digits = np.array(
+            [ends[row].searchsorted(rank, "right") for row, rank in zip(which, ranks, strict=True)]
+        )
+        left = counts[which, digits].max()
+        ranks = ranks - ends[which, digits] + counts[which, digits]
+        longer = (prefixes[which] << np.uint64(_DIGIT_BITS)) | digits.astype(np.uint64)
+        (prefixes, which), shift = np.unique(longer, return_inverse=True), shift - _DIGIT_BITS
+    buckets = [np.hstack(parts) for parts in fold(partial(_distinct, key, prefixes, shift))]
+    ordered = [bucket[:, bucket[0].argsort()] for bucket in buckets]
+    found = [
+        ordered[row][0, ordered[row][1].cumsum().searchsorted(rank, "right")]
+        for row, rank in zip(which, ranks, strict=True)
+    ]
+    low, high = np.reshape(found, (2, -1))
     quantiles: Array = low + (places - np.floor(places)) * (high - low)
     return quantiles

@@ -16,7 +16,7 @@ import polars as pl
 from polars_poisson.core.blocks import even_slices
 from polars_poisson.core.columns import column
 from polars_poisson.core.errors import DataError, UsageError, listing
-from polars_poisson.core.parallel import merge_all
+from polars_poisson.core.parallel import merge_all, single_threaded_blas
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.files.options import ReadOptions
 from polars_poisson.data.files.reading import (
@@ -182,6 +182,7 @@ def _on_partition(
         raise DataError(f"In {partition.name!r}: {error}", error.failures) from None
 
 
+@single_threaded_blas()
 def _fold_scan(selection: Selection, kernel: Callable[[pl.DataFrame], T], frame: pl.LazyFrame) -> T:
     return merge_all(map(kernel, Scan(frame).batches(selection)))
 

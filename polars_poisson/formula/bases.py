@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import scipy
 
-from polars_poisson.core.blocks import Array, floats
+from polars_poisson.core.blocks import Array, floats, look_up
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class NaturalSpline:
         for knot in self.knots:
             passed += x >= knot
         piece = passed.astype(np.intp)
-        distance = x - origins.take(piece)
+        distance = x - look_up(origins, piece)
         columns = []
         for highest, *lower in taylor:
-            values = highest.take(piece)
+            values = look_up(highest, piece)
             for coefficients in lower:
                 values *= distance
-                values += coefficients.take(piece)
+                values += look_up(coefficients, piece)
             columns.append(values)
         return columns
 

@@ -6,6 +6,7 @@ import polars as pl
 
 from polars_poisson.core.columns import column, refuse_overwrite
 from polars_poisson.core.errors import DataError, listing, suggestion
+from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.batches import Reader, needed_columns, selection
 from polars_poisson.data.sources import Frame, collect, schema_of
 from polars_poisson.data.spec import measure_columns
@@ -50,6 +51,7 @@ def scored(
     refuse_overwrite(kept, names, overwrite_fix)
     computed = selection(scorer.spec, request.roles(scorer.spec)).computed
 
+    @single_threaded_blas()
     def extend(batch: pl.DataFrame) -> pl.DataFrame:
         values = zip(names, scorer.score(batch, request), strict=True)
         added = [pl.Series(name, row, nan_to_null=True) for name, row in values]
@@ -83,6 +85,7 @@ def expression(scorer: Scorer, request: Request) -> pl.Expr:
     if not inputs:  # A constant still needs one value for each row.
         inputs, names = [pl.repeat(0, pl.len())], ["row"]
 
+    @single_threaded_blas()
     def evaluate(series: Sequence[pl.Series]) -> pl.Series:
         frame = pl.DataFrame([s.alias(name) for s, name in zip(series, names, strict=True)])
         return pl.Series(scorer.score(frame, request)[0], nan_to_null=True)

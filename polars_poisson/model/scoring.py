@@ -11,6 +11,7 @@ import scipy
 
 from polars_poisson.core.blocks import (
     BLOCK_ROWS,
+    MORSEL_ROWS,
     Array,
     Block,
     even_slices,
@@ -335,13 +336,8 @@ class ModelScorer:
         width = (
             len(self.estimates.status) if request.needs and len(self.estimates.scoring) > 1 else 1
         )
-        each(
-            fill,
-            even_slices(
-                len(block),
-                min(self.estimates.scoring[0].design.block_rows, 64 * BLOCK_ROWS // width),
-            ),
-        )
+        size = min(self.estimates.scoring[0].design.block_rows, 64 * BLOCK_ROWS // width)
+        each(fill, even_slices(len(block), size), parallel=len(block) > MORSEL_ROWS)
         if request.strict and undetermined.any():
             rows = np.flatnonzero(undetermined)
             raise not_estimable(

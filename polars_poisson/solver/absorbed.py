@@ -307,7 +307,12 @@ def _identified(solution: Solution, everything: Block, system: LevelSystem) -> S
     _anchor(coefficients, design, kept_graph, system.totals)
     aliased = np.union1d(predictor.aliased, free[~spanned])
     probe = None
-    if not (kept_graph.is_connected and keep.all()) or len(aliased):
+    if len(layout.absorbed) == 2 and keep.all() and not len(aliased):
+        if not kept_graph.is_connected:  # Each connected set has a constant of its own.
+            shifts = np.random.default_rng(0).uniform(1, 2, layout.length)
+            first, second = (shifts[sets] for sets in kept_graph.sets[0])
+            probe = np.r_[np.zeros(layout.width), first - 1.5, 1.5 - second]
+    elif not (kept_graph.is_connected and keep.all()) or len(aliased):
         generic = np.random.default_rng(0).uniform(1, 2, layout.length)
         lengths = np.sqrt(system.gram.diagonal() / system.gram[0, 0])
         generic[: layout.width] /= np.where(lengths > 0, lengths, 1.0)

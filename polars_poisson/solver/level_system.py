@@ -6,7 +6,7 @@ matrix is then formed, which is very sparse in just that case, and if need be fa
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, combinations, pairwise
 from typing import Any
@@ -35,7 +35,8 @@ class Effort:
     """What earlier solves on the same rows turned out to need."""
 
     explicit: bool = False
-    factorise: bool = False
+    factorise: bool | None = None
+    movers: dict[tuple[int, int], tuple[Any, ...]] = field(default_factory=dict)
 
 
 class LevelSystem:
@@ -57,14 +58,28 @@ class LevelSystem:
         self.totals: tuple[Array, ...] = totals
         self.by_level = [design.cells_to_solver(table)[free].T for table in by_level]
         self.crossed = dict(zip(self.pairs, crossed, strict=True))
-        row_weights = np.concatenate(weights) if any(t is None for t in crossed) else None
+        row_weights = np.concatenate(weights if any(t is None for t in crossed) else [[]])
         for (i, j), table in self.crossed.items():
-            if table is None:  # Repeated pairs may stay apart: products add them up.
-                codes = tuple(block.codes[layout.absorbed[k]] for k in (i, j))
-                shape = self.sizes[i], self.sizes[j]
-                self.crossed[i, j] = scipy.sparse.coo_array((row_weights, codes), shape)
+            if table is None:
+                self.crossed[i, j] = self._sparse_table(i, j, row_weights)
         lead = self.totals[self.lead]
         self.reciprocal = np.divide(1, lead, out=np.zeros_like(lead), where=lead > 0)
+
+    def _sparse_table(self, i: int, j: int, weights: Array) -> Any:
+        """Repeated pairs may stay apart, as products add them up. In a panel most rows repeat
+        their level's usual partner, and those are merged."""
+        a, b = (self.block.codes[self.design.layout.absorbed[k]] for k in (i, j))
+        if self.effort.movers.get((i, j), (None,))[0] is not a:
+            partner = np.zeros(self.sizes[i], b.dtype)
+            partner[a] = b
+            few = np.mean(partner[a[::16]] != b[::16]) < 0.5
+            self.effort.movers[i, j] = a, partner, np.flatnonzero(partner[a] != b) if few else None
+        _, partner, at = self.effort.movers[i, j]
+        if at is not None:
+            usual = np.maximum(self.totals[i] - Scatter(a[at], len(partner))(weights[at]), 0)
+            a, b = np.r_[np.arange(len(partner), dtype=a.dtype), a[at]], np.r_[partner, b[at]]
+            weights = np.r_[usual, weights[at]]
+        return scipy.sparse.coo_array((weights, (a, b)), (self.sizes[i], self.sizes[j]))
 
     def _sums(self, weigh: Weigh, part: Block) -> tuple[Any, ...]:
         products = Products(self.design, part)
@@ -163,6 +178,16 @@ class Reduced:
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0}
         return scipy.sparse.linalg.splu(matrix.tocsc(), **options, options={"SymmetricMode": True})
 
+    def _is_narrow(self) -> bool:
+        """Whether the matrix is sure to factorise quickly: its envelope bounds the work."""
+        graph = self.matrix[self.parts[1], self.parts[1]] + scipy.sparse.eye_array(
+            self.links[1].shape[1]
+        )
+        order = scipy.sparse.csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True)
+        earliest = np.minimum.reduceat(np.argsort(order)[graph.indices], graph.indptr[:-1])
+        widths = np.argsort(order) - earliest + (self.matrix.shape[0] - len(order))
+        return bool((widths**2.0).sum() < 2_000 * max(len(self.system.block), 200_000))
+
     def _gradients(
         self,
         apply: Callable[[Array], Array],
@@ -200,7 +225,9 @@ class Reduced:
             effort.explicit = True
         if self.matrix is None:
             return self._gradients(self._apply, self.totals, right, tolerance, _MAX_STEPS)
-        if not effort.factorise and len(right) > 1_000:
+        if effort.factorise is None:
+            effort.factorise = self._is_narrow()
+        if not effort.factorise:
             diagonal = self.matrix.diagonal() + 1e-6 * self.totals
             # A weak link hides a large error behind a small residual.
             tight = max(tolerance / 100, 1e-12)
