@@ -86,7 +86,7 @@ def _family(family, name, seed, scale, shape):
     """Shrunk, so that the peers finish."""
     work, rng = (
         workloads.make(
-            name, seed=seed, scale=scale / {"mixed": 25, "dense": 10}[name], shape=shape
+            name, seed=seed, scale=scale / {"mixed": 50, "dense": 20}[name], shape=shape
         ),
         np.random.default_rng(seed),
     )

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import psutil
 
+LONG = 8  # Seconds after which a call is not repeated.
+
 
 @dataclass
 class Result:
@@ -26,7 +28,7 @@ def median_time(call, budget=2.0, least=3):
         start = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - start)
-        if sum(times) > 20:
+        if sum(times) > LONG:
             break
     return statistics.median(times), result
 
@@ -50,5 +52,8 @@ def peak_megabytes(call, *, whole_process=False):
 
 def against(work, call, peer, peer_call, *, whole_process=False):
     """Our call beside another one of this process."""
+    start = time.perf_counter()
     megabytes = peak_megabytes(call, whole_process=whole_process)
-    return Result(work, median_time(call)[0], megabytes, peer, median_time(peer_call)[0])
+    first = time.perf_counter() - start
+    seconds = first if first > LONG else median_time(call)[0]
+    return Result(work, seconds, megabytes, peer, median_time(peer_call)[0])

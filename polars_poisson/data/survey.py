@@ -19,7 +19,7 @@ from polars_poisson.data.sources import InMemory, Input, Partitions, Selection
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals, Totals, imprint, level_totals, row_totals
 
-MEMORY_BUDGET = 512 * 2**20
+MEMORY_BUDGET = 400_000_000
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ _EIGEN_FLOOR = 1e-14
 
 
 def cholesky(matrix: Array) -> Array | None:
-    factor, failed = scipy.linalg.lapack.dpotrf(matrix, lower=True)
+    factor, failed = scipy.linalg.lapack.dpotrf(matrix.T, lower=True)  # Transposed: LAPACK's order.
     return None if failed else factor
 
 
@@ -96,6 +96,10 @@ def _solve_stack(unit: Array, right: Array) -> tuple[Array, Array]:
 
 
 def inverse(matrix: Array) -> Array:
+    if matrix.ndim == 2 and len(matrix) > 100 and (factor := cholesky(matrix)) is not None:
+        lower: Array = scipy.linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
+        lower += np.tril(lower, -1).T
+        return lower
     identity = np.broadcast_to(np.eye(matrix.shape[-1]), matrix.shape)
     result = solve_symmetric(matrix, identity).values
     symmetric: Array = (result + result.swapaxes(-1, -2)) / 2
