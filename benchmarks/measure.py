@@ -38,7 +38,7 @@ def peak_megabytes(call, *, whole_process=False):
     sizes = [process.memory_info().rss]
 
     def watch():
-        while not done.wait(0.002):
+        while not done.wait(0.01):
             sizes.append(process.memory_info().rss)
 
     (watcher := threading.Thread(target=watch)).start()

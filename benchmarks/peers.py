@@ -14,7 +14,8 @@ def glum(work):
 
     columns = work.data.select(work.numerics + work.factors)
     columns = columns.with_columns(
-        pl.col(name).cast(pl.Enum(columns[name].unique().sort())) for name in work.factors
+        pl.col(name).cast(str).cast(pl.Enum(columns[name].unique().cast(str).sort()))
+        for name in work.factors
     )
     x, y = columns.to_pandas(), work.data["y"].to_numpy()
     offset = np.log(work.data[work.exposure].to_numpy()) if work.exposure else None

@@ -97,14 +97,6 @@ if __name__ == "__main__":
                 calls(frame), calls(pl.scan_parquet(file.name)), strict=True
             ):
                 print(f"{name:22}{seconds(eager):10.3f}s{seconds(lazy):10.3f}s", flush=True)
-            command = [
-                sys.executable,
-                "-m",
-                "polars_poisson",
-                "fit",
-                file.name,
-                MODELS["strings, nulls"][0],
-            ]
-            print(
-                f"{'command line':33}{seconds(partial(subprocess.run, command, check=True, capture_output=True)):10.3f}s"
-            )
+            command = [sys.executable, "-m", "polars_poisson", "fit", file.name, "y ~ a + b + x"]
+            whole = seconds(partial(subprocess.run, command, check=True, capture_output=True))
+            print(f"{'command line':33}{whole:10.3f}s")

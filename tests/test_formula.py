@@ -50,6 +50,7 @@ def test_functions_compute_what_they_say(rows):
     [
         ["<5", "5-9", "10-14", ">75"],
         ["apple", "Banana", "cherry", "élan", "fig"],
+        ["id_2", "id_03", "id_10"],
         ["-10", "-2", "0.25", "0.5", "3"],
         ["1mg", "1.25mg", "1.5mg", "10mg", "500mg", "1,000mg"],
     ],

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_info
 import polars_poisson as pp
 from tests.helpers import same, simulate
 
+BLAS_AT_START = threadpool_info()
 MODELS = [
     ("y ~ a * b", {}),
     ("y ~ a * x + b", {"weights": "w"}),
@@ -136,10 +137,12 @@ def test_threads_agree_and_leave_no_setting_changed():
         return rows.poisson.fit(formula, cluster="h").tidy()
 
     def settings():
-        return threadpool_info(), pl.Config.state(), list(warnings.filters), np.geterr()
+        own = [library for library in threadpool_info() if library in BLAS_AT_START]
+        return own, pl.Config.state(), list(warnings.filters), np.geterr()
 
     expected, before = list(map(table, formulas)), settings()
     with ThreadPoolExecutor(8) as pool:
         for pair in zip(pool.map(table, formulas), expected, strict=True):
             same(*pair)
     assert settings() == before
+    assert before[0] == BLAS_AT_START

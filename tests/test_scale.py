@@ -1,7 +1,9 @@
 """Groups, absorbed factors and clusters of workers."""
 
+import multiprocessing
 import os
 import signal
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -148,6 +150,21 @@ def test_cells_and_the_command_line_on_a_cluster(rows, files, client):
     )
     done = cli("fit", files, "y ~ a + x", "--scheduler", client.scheduler.address)
     assert done.stdout.strip() == repr(rows.poisson.fit("y ~ a + x"))
+
+
+def test_any_executor_serves_and_checks_values(rows, files):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for formula, options in [
+            ("y ~ a + x", {"cluster": "g"}),
+            ("y ~ x | a + g", {"vcov": "HC3"}),
+        ]:
+            same(
+                pp.fit(files, formula, executor=pool, **options).tidy(),
+                pp.fit(rows, formula, **options).tidy(),
+            )
+        same(pp.xtab.to_cells(files, "a", sum="t", executor=pool), rows.xtab.to_cells("a", sum="t"))
+        with pytest.raises(pp.DataError, match="positive where there are events"):
+            pp.fit(files, "y ~ x", exposure="g", executor=pool)
 
 
 class Interfering:

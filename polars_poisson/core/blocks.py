@@ -1,14 +1,15 @@
 """Blocks of encoded rows, and the one operation that the solver asks of data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from polars_poisson.core.parallel import WORKERS, fold
+from polars_poisson.core.parallel import WORKERS, each, fold
 
 Array = NDArray[Any]
 T = TypeVar("T")
@@ -53,17 +54,35 @@ class Block:
         return self.count if self.count is not None else or_ones(self.freq, self.y)
 
     @property
-    def nbytes(self) -> int:
+    def _arrays(self) -> list[Array]:
         arrays = [*self.codes, *self.values, *(getattr(self, name) for name in _MEASURES)]
-        return sum(array.nbytes for array in arrays if array is not None)
+        return [array for array in arrays if array is not None]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays)
+
+    def _with_arrays(self, arrays: Iterable[Array]) -> "Block":
+        """The block with others in place of its `_arrays`."""
+        new: Any = iter(arrays)
+        codes, values = tuple(islice(new, len(self.codes))), tuple(islice(new, len(self.values)))
+        measures: list[Any] = [None if getattr(self, m) is None else next(new) for m in _MEASURES]
+        return Block(codes, values, *measures)
 
     def take(self, rows: slice | Array) -> "Block":
-        def pick(array: Array) -> Array:
-            return array[rows] if isinstance(rows, slice) else look_up(array, rows)
+        if isinstance(rows, slice):
+            return self._with_arrays(array[rows] for array in self._arrays)
+        return self._with_arrays(look_up(array, rows) for array in self._arrays)
 
-        measures: list[Any] = [getattr(self, name) for name in _MEASURES]
-        measures = [None if array is None else pick(array) for array in measures]
-        return Block(tuple(map(pick, self.codes)), tuple(map(pick, self.values)), *measures)
+    def placed(self, places: Array) -> "Block":
+        """Each row moved to its place. Into a few hundred runs, this is quicker than `take`."""
+
+        def move(array: Array) -> Array:
+            moved = np.empty_like(array)
+            moved[places] = array
+            return moved
+
+        return self._with_arrays(each(move, self._arrays))
 
     def split(self, rows: int = BLOCK_ROWS) -> list["Block"]:
         if len(self) <= rows:
@@ -82,15 +101,8 @@ def even_slices(length: int, rows: int) -> list[slice]:
 def join_blocks(blocks: Sequence[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
-    measures: list[Any] = [
-        None
-        if getattr(blocks[0], name) is None
-        else np.concatenate([getattr(block, name) for block in blocks])
-        for name in _MEASURES
-    ]
-    codes = tuple(map(np.concatenate, zip(*(block.codes for block in blocks), strict=True)))
-    values = tuple(map(np.concatenate, zip(*(block.values for block in blocks), strict=True)))
-    return Block(codes, values, *measures)
+    columns = zip(*(block._arrays for block in blocks), strict=True)
+    return blocks[0]._with_arrays(map(np.concatenate, columns))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """How the values of a factor are labelled and ordered."""
 
+import re
 from typing import Any
 
 import polars as pl
@@ -57,7 +58,14 @@ def level_order(values: pl.Series) -> pl.Series:
     text = values.cast(pl.String)
     if text.str.contains(r"^(?:[a-z][a-z_]*|)$").all():  # Compiling the key costs a millisecond.
         return text.arg_sort(nulls_last=True)
-    numbers = text.cast(pl.Float64, strict=False)
+    # Ids such as `firm_17` sort by their numbers, which is far quicker than by the key.
+    stem = re.match(r"[^\W\d]*", text[0] or "")[0]  # type: ignore[index]
+    numbered = (
+        stem
+        and text.str.starts_with(stem).all()
+        and text.str.contains(r"^[^\W\d]*[0-9]{1,15}$").all()
+    )
+    numbers = (text.str.strip_prefix(stem) if numbered else text).cast(pl.Float64, strict=False)
     key = pl.lit(numbers) if numbers.null_count() == text.null_count() else natural_key(pl.col("v"))
     order = pl.arg_sort_by(key.alias("key"), pl.col("v"), nulls_last=True)
     return text.to_frame("v").select(order).to_series()

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, reduce
 from importlib import import_module
@@ -79,18 +79,37 @@ def _controller() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-_blas_lock = threading.Lock()
-_blas_holders: list[Any] = []
+class _BlasLimit:
+    """One limit, shared by all callers.
+
+    threadpoolctl heeds only the thread that set a limit, and the last caller out may be another.
+    So a thread of its own both sets and lifts it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._limit = threading.Lock(), 0, ExitStack()
+        self._keeper = ThreadPoolExecutor(1, "polars_poisson_blas")
+
+    def _set(self) -> None:
+        self._limit.enter_context(_controller().limit(limits=1))
+
+    def count(self, change: int) -> None:
+        with self._lock:
+            self._holders += change
+            if self._holders == max(change, 0):
+                self._keeper.submit(self._set if change > 0 else self._limit.close).result()
+
+
+_blas = _BlasLimit()
 
 
 @contextmanager
-def single_threaded_blas() -> Iterator[None]:
+def single_threaded_blas(*, when: bool = True) -> Iterator[None]:
     """Keep BLAS from competing with our threads. The last caller out restores the setting."""
-    with _blas_lock:
-        _blas_holders.append(None if _blas_holders else _controller().limit(limits=1))
     try:
+        if when:
+            _blas.count(1)
         yield
     finally:
-        with _blas_lock:
-            if limit := _blas_holders.pop():
-                limit.restore_original_limits()
+        if when:
+            _blas.count(-1)

@@ -270,9 +270,9 @@ def _plainly_valid(values: Array, limits: tuple[rules.Rule, ...]) -> bool:
             return False
     if limits == (rules.FINITE,):
         return True
-    if limits is rules.OFFSET:
+    if limits == rules.OFFSET:
         return bool(max(-float(values.min()), float(values.max())) <= rules.MAX_OFFSET)
-    if limits is rules.EXPOSURE:
+    if limits == rules.EXPOSURE:
         return bool(values.min() > 0)
-    must_be_whole = is_float and limits is not rules.AMOUNT
+    must_be_whole = is_float and limits != rules.AMOUNT
     return bool(values.min() >= 0 and not (must_be_whole and (np.floor(values) != values).any()))

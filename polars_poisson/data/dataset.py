@@ -24,7 +24,7 @@ from polars_poisson.core.parallel import fold, single_threaded_blas
 from polars_poisson.data.batches import Batch, Reader
 from polars_poisson.data.encoder import encode
 from polars_poisson.data.factors import join_factors
-from polars_poisson.data.learning import check_size, learn
+from polars_poisson.data.learning import check_levels, check_width, learn
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.sources import InMemory, Input, Partitions
 from polars_poisson.data.spec import Spec
@@ -226,8 +226,10 @@ def prepare(
         return fold(kernel, parts) if parts else passes.fold(kernel)
 
     keys = dict.fromkeys(v.source.text for v in spec.formula.variables if v.reads_levels)
-    encoding, totals = learn(spec, dict(zip(keys, pile.level_totals(), strict=True)), over_batches)
-    check_size(encoding, found.totals.nobs, is_table=spec.is_table)
+    levels = dict(zip(keys, pile.level_totals(), strict=True))
+    check_levels(spec, levels, found.totals.nobs)
+    encoding, totals = learn(spec, levels, over_batches)
+    check_width(encoding)
     blocks = Resident([encode(encoding, batch) for batch in pile.batches]) if pile.batches else None
     cells = pile.batches[0] if pile.has_cells else None
     held = blocks if cells or isinstance(source, InMemory) else None

@@ -50,20 +50,25 @@ def ordered_levels(spec: Spec, variable: Variable, totals: LevelTotals) -> Level
     return totals.take(np.array(at))
 
 
-def check_size(encoding: Encoding, nobs: float, *, is_table: bool) -> None:
-    """Refuse factors that cannot be meant, before any memory is taken."""
-    in_terms = {i for part in encoding.parts for term in part.terms for i in term}
-    for item in (encoding.learnt[i] for i in sorted(in_terms) if encoding.learnt[i].is_factor):
-        name = item.variable.name
-        if item.size == 1:
+def check_levels(spec: Spec, levels: dict[str, LevelTotals], nobs: float) -> None:
+    """Refuse factors that cannot be meant, before their levels are even sorted."""
+    formula = spec.formula
+    in_terms = {i for part in formula.parts for term in part.terms for i in term}
+    for variable in (formula.variables[i] for i in sorted(in_terms)):
+        if variable.kind != "factor":
+            continue
+        name, values = variable.name, levels[variable.source.text].values
+        if (size := len(values)) == 1:
+            only = labels(values)[0]
+            raise DataError(f"The factor {name!r} has only one level, {only!r}. Leave it out.")
+        if size > MAX_COLUMNS or (size > max(_ID_LEVELS, 0.9 * nobs) and not spec.is_table):
             raise DataError(
-                f"The factor {name!r} has only one level, {item.labels[0]!r}. Leave it out."
-            )
-        if item.size > MAX_COLUMNS or (item.size > max(_ID_LEVELS, 0.9 * nobs) and not is_table):
-            raise DataError(
-                f"The factor {name!r} has {item.size:,} levels in {nobs:,.0f} rows, like an id. "
+                f"The factor {name!r} has {size:,} levels in {nobs:,.0f} rows, like an id. "
                 f"Leave it out, or absorb it after '|': y ~ x | {name}."
             )
+
+
+def check_width(encoding: Encoding) -> None:
     if (width := sum(map(encoding.width, range(len(encoding.parts))))) > MAX_COLUMNS:
         raise FormulaError(
             f"The model has {width:,} columns, past the limit of {MAX_COLUMNS:,}. "

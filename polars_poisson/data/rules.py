@@ -24,16 +24,38 @@ class Rule:
     floats_only: bool = False
 
 
-FINITE = Rule("finite", lambda x, _: ~x.is_finite(), "Use null for a missing value.", True)
-NOT_NEGATIVE = Rule("not negative", lambda x, _: x < 0)
-NOT_NULL = Rule("not null", lambda x, _: x.is_null(), "Drop those rows, or fill them.")
+# Rules go to workers, so their tests are functions that pickle by name.
+def _not_finite(x: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return ~x.is_finite()
+
+
+def _negative(x: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return x < 0
+
+
+def _null(x: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return x.is_null()
+
+
+def _fractional(x: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return x.is_finite() & (x != x.floor())
+
+
+def _events_in_no_time(time: pl.Expr, count: pl.Expr) -> pl.Expr:
+    return (time == 0) & (count > 0)
+
+
+def _extreme(x: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return x.is_finite() & (x.abs() > MAX_OFFSET)
 
 
 def whole(advice: str) -> Rule:
-    return Rule("a whole number", lambda x, _: x.is_finite() & (x != x.floor()), advice, True)
+    return Rule("a whole number", _fractional, advice, floats_only=True)
 
 
-AMOUNT = (FINITE, NOT_NEGATIVE)
+FINITE = Rule("finite", _not_finite, "Use null for a missing value.", floats_only=True)
+NOT_NULL = Rule("not null", _null, "Drop those rows, or fill them.")
+AMOUNT = (FINITE, Rule("not negative", _negative))
 COUNT = (
     *AMOUNT,
     whole(
@@ -44,19 +66,11 @@ COUNT = (
 FREQUENCY = (*AMOUNT, whole("freq counts rows; for other weights, use weights= in a model."))
 EXPOSURE = (
     *AMOUNT,
-    Rule(
-        "positive where there are events",
-        lambda t, y: (t == 0) & (y > 0),
-        "Events need time at risk.",
-    ),
+    Rule("positive where there are events", _events_in_no_time, "Events need time at risk."),
 )
 OFFSET = (
     FINITE,
-    Rule(
-        f"within ±{MAX_OFFSET}",
-        lambda x, _: x.is_finite() & (x.abs() > MAX_OFFSET),
-        "An offset is on the log scale; exposure= takes the log for you.",
-    ),
+    Rule(f"within ±{MAX_OFFSET}", _extreme, "An offset is a log; exposure= takes the log for you."),
 )
 
 

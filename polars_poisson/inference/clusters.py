@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -58,18 +59,16 @@ def _bucketed(
         size = len(distinct)
     bits = max(int(math.log2(_TABLE / width)), (size >> 16).bit_length(), 4)
     buckets = (keys >> bits).astype(np.uint8 if size >> bits < 256 else np.uint16)
-    order = np.argsort(buckets, kind="stable")
+    places = np.empty(len(block), np.intp)
+    places[np.argsort(buckets, kind="stable")] = np.arange(len(block))
+    ordered = replace(block, codes=(*block.codes, keys & (2**bits - 1))).placed(places)
 
-    def kernel(rows: Array) -> tuple[Array, int]:
-        parts = np.array_split(rows, 1 + len(rows) // BLOCK_ROWS)
-        tables = (
-            _table(solution, keys.take(at) & (2**bits - 1), 2**bits, block.take(at)) for at in parts
-        )
+    def kernel(bucket: Block) -> tuple[Array, int]:
+        tables = (_table(solution, part.codes[-1], 2**bits, part) for part in bucket.split())
         return _square(sum(tables, next(tables)))
 
-    return fold(
-        kernel, [rows for rows in np.split(order, np.cumsum(np.bincount(buckets))) if len(rows)]
-    )
+    ends = np.unique(np.r_[0, np.bincount(buckets).cumsum()])
+    return fold(kernel, [ordered.take(slice(*pair)) for pair in pairwise(ends)])
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,6 @@ class Fit:
 
     def tidy(
         self,
-        *,
         conf_level: float = 0.95,
         exponentiate: bool = False,
         conf_method: Literal["wald", "profile"] = "wald",
@@ -163,13 +162,13 @@ class Fit:
         return adequacy.dispersion_test(self._estimates, self._data("dispersion_test"))
 
     def contrast(
-        self, weights: Mapping[str, float], *, exponentiate: bool = False, conf_level: float = 0.95
+        self, weights: Mapping[str, float], exponentiate: bool = False, *, conf_level: float = 0.95
     ) -> pl.DataFrame:
         """One linear combination of coefficients, such as `{"age[65+]": 1, "age[55-64]": -1}`."""
         return wald.contrast(self._estimates, weights, exponentiate, conf_level)
 
     def adjusted_rates(
-        self, factor: str, *, per: float = 1, conf_level: float = 0.95
+        self, factor: str, per: float = 1, *, conf_level: float = 0.95
     ) -> pl.DataFrame:
         """Per level, the rate if every row had that level, averaged over the data by exposure."""
         return margins.adjusted_rates(
@@ -179,9 +178,9 @@ class Fit:
     def rate_ratios(
         self,
         factor: str,
-        *,
         within: str | None = None,
         pairs: Literal["reference", "all"] = "reference",
+        *,
         conf_level: float = 0.95,
     ) -> pl.DataFrame:
         """Ratios of adjusted rates, optionally with `within` set to each of its levels in turn."""
@@ -198,7 +197,6 @@ class Fit:
         self,
         data: pl.DataFrame,
         type: PredictionType = ...,
-        *,
         per: float = ...,
         conf_level: float | None = ...,
         name: str = ...,
@@ -209,7 +207,6 @@ class Fit:
         self,
         data: pl.LazyFrame | FilePath,
         type: PredictionType = ...,
-        *,
         per: float = ...,
         conf_level: float | None = ...,
         name: str = ...,
@@ -220,7 +217,6 @@ class Fit:
         self,
         data: Data,
         type: PredictionType = ...,
-        *,
         per: float = ...,
         conf_level: float | None = ...,
         name: str = ...,
@@ -230,7 +226,6 @@ class Fit:
         self,
         data: Data,
         type: PredictionType = "count",
-        *,
         per: float = 1,
         conf_level: float | None = None,
         name: str = "fitted",
@@ -261,7 +256,7 @@ class Fit:
         )
 
     def expr(
-        self, type: PredictionType = "count", *, per: float = 1, unseen: Unseen = "raise"
+        self, type: PredictionType = "count", per: float = 1, unseen: Unseen = "raise"
     ) -> pl.Expr:
         """The prediction as a Polars expression, for use in any query."""
         return queries.expression(
@@ -276,7 +271,7 @@ class Fit:
             raise without_data(verb)
         return self._origin.frame
 
-    def augment(self, data: Data | None = None, *, prefix: str = "") -> Frame:
+    def augment(self, data: Data | None = None, prefix: str = "") -> Frame:
         """Every row, in order, with its fitted value, residuals, leverage and Cook's distance.
 
         Rows that the fit dropped get nulls. So do the residuals of `data` that has no response.
@@ -318,12 +313,12 @@ class Fit:
         )
         return rows.lazy().filter(validation.own("y").is_not_null())
 
-    def evaluate(self, data: Data, *, by: Names = ()) -> pl.DataFrame:
+    def evaluate(self, data: Data, by: Names = ()) -> pl.DataFrame:
         """How well the model predicts new data: totals, Poisson deviance, D2 and Gini."""
         keys = list(dict.fromkeys([*self.by, *as_names(by)]))
         return validation.evaluate(self._observed(data, validation.NEEDED, keys), keys)
 
-    def calibration(self, data: Data, *, bins: int = 10) -> pl.DataFrame:
+    def calibration(self, data: Data, bins: int = 10) -> pl.DataFrame:
         """Observed and expected rates in bins of equal exposure, from low to high prediction."""
         return validation.calibration(self._observed(data, validation.NEEDED), self.by, bins)
 

@@ -122,11 +122,12 @@ def fit(
     return fit_spec(source, spec, settings, is_lazy=not is_eager)
 
 
-@single_threaded_blas()
 def fit_spec(
     source: Input, spec: Spec, settings: Settings, *, is_lazy: bool, surveyed: Survey | None = None
 ) -> Fit:
-    estimates, dataset = estimate(source, spec, settings, surveyed)
+    is_small = isinstance(source, InMemory) and source.frame.height < 2_000
+    with single_threaded_blas(when=not is_small):
+        estimates, dataset = estimate(source, spec, settings, surveyed)
     for message in cautions(estimates):
         warn(message)
     return Fit(estimates, dataset, Origin(source, dataset.passes, is_lazy))

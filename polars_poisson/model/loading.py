@@ -11,7 +11,7 @@ import polars as pl
 from polars_poisson.core.blocks import Array
 from polars_poisson.core.errors import DataError, PoissonError
 from polars_poisson.data.files.reading import FilePath, reading
-from polars_poisson.data.learning import check_size
+from polars_poisson.data.learning import check_width
 from polars_poisson.data.spec import Measure, Spec
 from polars_poisson.data.totals import LevelTotals
 from polars_poisson.formula.bases import Basis, NaturalSpline, Polynomial
@@ -77,7 +77,7 @@ def _encoding(spec: Spec, fit: saved.SavedFit) -> Encoding:
         ):
             raise ValueError(f"{variable.name!r} does not match its levels or basis")
     encoding = Encoding(tuple(learnt), spec.formula.parts)
-    check_size(encoding, np.inf, is_table=True)
+    check_width(encoding)
     return encoding
 
 

@@ -162,7 +162,8 @@ class NegativeBinomial(Family):
         return self.terms(block, etas).curvatures[0]
 
     def variance(self, etas: Sequence[Array], mean: Array) -> Array:
-        return mean + mean**2 / self.theta
+        variance: Array = mean + mean**2 / self.theta
+        return variance
 
     def unit_deviance(self, y: Array, mean: Array) -> Array:
         theta, mean = self.theta, np.maximum(mean, _TINY)

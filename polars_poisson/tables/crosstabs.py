@@ -178,9 +178,9 @@ def table(
     data: Data,
     row: str,
     column: str | None = None,
-    *,
     totals: bool = False,
     normalize: Literal["row", "column", "all"] | None = None,
+    *,
     freq: Measure | None = None,
 ) -> pl.DataFrame:
     """A wide table of counts or shares. Without `column` it has `n` and `percent`, a share of 1.

@@ -41,7 +41,7 @@ def frequency_table(
     ).query(frame, finish)
 
 
-def describe(data: Data, count: Measure, *, by: Names = (), freq: Measure | None = None) -> Frame:
+def describe(data: Data, count: Measure, by: Names = (), *, freq: Measure | None = None) -> Frame:
     """Mean, variance and share of zeros, beside a Poisson's. A LazyFrame stays lazy.
 
     Examples
@@ -125,7 +125,7 @@ class _Counts:
 
 
 def distribution(
-    data: Data, count: Measure, *, support: Iterable[int] | None = None, freq: Measure | None = None
+    data: Data, count: Measure, support: Iterable[int] | None = None, *, freq: Measure | None = None
 ) -> pl.DataFrame:
     """For each count k, its share of the rows and its probability under three fitted models.
 
@@ -159,8 +159,8 @@ def distribution(
 def compare_distributions(
     data: Data,
     count: Measure,
-    *,
     normal: Literal["rounded", "density"] = "rounded",
+    *,
     freq: Measure | None = None,
 ) -> pl.DataFrame:
     """The log-likelihood and AIC of a Poisson, a negative binomial and a normal.

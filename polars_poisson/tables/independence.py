@@ -65,8 +65,8 @@ def test(
     row: str,
     column: str,
     method: Method = "pearson",
-    *,
     strata: Names = None,
+    *,
     freq: Measure | None = None,
 ) -> pl.DataFrame:
     """Test a two-way table. Rows with a null key are dropped and counted.

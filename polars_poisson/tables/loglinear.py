@@ -24,8 +24,8 @@ from polars_poisson.tables.crosstabs import counted
 def loglinear(
     data: Data,
     terms: str,
-    *,
     structural_zeros: pl.Expr | None = None,
+    *,
     freq: Measure | None = None,
     reference: Reference = None,
     levels: Mapping[str, Sequence[Any]] | None = None,

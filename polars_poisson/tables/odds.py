@@ -27,8 +27,8 @@ def odds_ratios(
     data: Data,
     row: str,
     column: str,
-    *,
     strata: Names = None,
+    *,
     freq: Measure | None = None,
     conf_level: float = 0.95,
 ) -> pl.DataFrame:

@@ -74,10 +74,10 @@ def rates(
     data: Data,
     count: Measure,
     exposure: Measure,
-    *,
     by: Names = (),
     per: float = 1,
     conf_level: float = 0.95,
+    *,
     freq: Measure | None = None,
 ) -> Frame:
     """Events per `per` units of exposure, with exact limits. A LazyFrame stays lazy.
@@ -153,8 +153,8 @@ def rate_ratios(
     count: Measure,
     exposure: Measure,
     factor: str,
-    *,
     strata: Names = None,
+    *,
     reference: Any = None,
     conf_level: float = 0.95,
     freq: Measure | None = None,
