@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -18,6 +19,7 @@ Coding = Literal["treatment", "full", "sum"]
 BLOCK_ROWS = 65_536
 # Up to this a batch may be one of several that Polars is streaming, on all cores already.
 MORSEL_ROWS = 4 * BLOCK_ROWS
+_MOST_SHARED = 2**20 - 1
 _MEASURES = ("y", "exposure", "weight", "freq", "count", "square", "risk")
 
 
@@ -72,7 +74,7 @@ class Block:
     def take(self, rows: slice | Array) -> "Block":
         if isinstance(rows, slice):
             return self._with_arrays(array[rows] for array in self._arrays)
-        return self._with_arrays(look_up(array, rows) for array in self._arrays)
+        return self._with_arrays(look_up(array, rows, axis=0) for array in self._arrays)
 
     def placed(self, places: Array) -> "Block":
         """Each row moved to its place. Into a few hundred runs, this is quicker than `take`."""
@@ -173,9 +175,9 @@ def times_vector(matrix: Array, weights: Array) -> Any:
     return total(matrix, weights if weights.ndim == 1 else weights[..., None, :])
 
 
-def look_up(table: Array, codes: Array) -> Array:
+def look_up(table: Array, codes: Array, axis: int | None = None) -> Array:
     """`table[codes]` for codes that are known to be in range, without the cost of checking."""
-    return table.take(codes, mode="clip")
+    return table.take(codes, axis=axis, mode="clip")
 
 
 def joint_codes(codes: Sequence[Array], sizes: Sequence[int]) -> Array:
@@ -199,7 +201,7 @@ class Scatter:
     def __call__(self, weights: Array, columns: Array | None = None) -> Array:
         """Sum `weights` by code, or `weights` times each column of a row-major matrix."""
         length = len(self.codes)
-        if columns is None and not 8_192 <= length <= len(_ONES):
+        if columns is None and not 8_192 <= length <= _MOST_SHARED:
             return floats(np.bincount(self.codes, weights, self.size))
         if self._matrix is None:
             starts, ones = _unit_columns(length)
@@ -214,11 +216,14 @@ class Scatter:
         return sums
 
 
-_STARTS, _ONES = np.arange(4 * BLOCK_ROWS + 1, dtype=np.int32), np.ones(4 * BLOCK_ROWS)
+@cache
+def _unit_arrays(bits: int) -> tuple[Array, Array]:
+    return np.arange(2**bits + 1, dtype=np.int32), np.ones(2**bits)
 
 
 def _unit_columns(length: int) -> tuple[Array, Array]:
-    if length > len(_ONES):
+    """The column starts and entries of a sparse matrix with a single 1 in each column."""
+    if length > _MOST_SHARED:
         return np.arange(length + 1, dtype=np.int32), np.ones(length)
-    # Through a buffer, because SciPy copies a small view of a large array.
-    return _STARTS[: length + 1], np.frombuffer(_ONES.data, count=length)
+    starts, ones = _unit_arrays(length.bit_length())
+    return starts[: length + 1], ones[:length]

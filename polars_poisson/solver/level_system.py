@@ -79,7 +79,8 @@ class LevelSystem:
             usual = np.maximum(self.totals[i] - Scatter(a[at], len(partner))(weights[at]), 0)
             a, b = np.r_[np.arange(len(partner), dtype=a.dtype), a[at]], np.r_[partner, b[at]]
             weights = np.r_[usual, weights[at]]
-        return scipy.sparse.coo_array((weights, (a, b)), (self.sizes[i], self.sizes[j]))
+        table = scipy.sparse.coo_array((weights, (a, b)), (self.sizes[i], self.sizes[j]))
+        return table.toarray() if self.sizes[i] * self.sizes[j] < len(weights) else table
 
     def _sums(self, weigh: Weigh, part: Block) -> tuple[Any, ...]:
         products = Products(self.design, part)

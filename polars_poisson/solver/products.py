@@ -3,6 +3,7 @@
 A design without sheets also takes blocks with a leading axis of independent problems.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement, product
@@ -45,6 +46,12 @@ class Products:
                 row += 1
         for offset, combination in enumerate(design.derived):
             self.dense[..., row + offset, :] = self.predict(combination)
+
+    def of_problems(self, at: Array) -> "Products":
+        """Some of the problems of a stacked block."""
+        some = copy(self)
+        some.block, some.dense = self.block.take(at), self.dense[at]
+        return some
 
     def _key(self, sheet: Sheet) -> Array:
         codes = [self.block.codes[factor] for factor in sheet.factors]
@@ -135,8 +142,11 @@ class Products:
 
     def extents(self) -> Array:
         """A bound on the size of each solver column."""
-        sizes = np.ones((*self.dense.shape[:-2], self.design.slot_count))
-        sizes[..., self.design.dense_slots] = np.maximum(self.dense.max(-1), -self.dense.min(-1))
+        sizes, problems = np.ones(self.design.slot_count), tuple(range(self.dense.ndim - 2))
+        high, low = (
+            (self.dense.max(problems), self.dense.min(problems)) if problems else [self.dense] * 2
+        )
+        sizes[self.design.dense_slots] = np.maximum(high.max(-1), -low.min(-1))
         for sheet, scale in zip(self.layout.sheets, self.scales, strict=True):
             if scale is not None:
                 sizes[sheet.columns] = np.abs(floats(scale)).max()

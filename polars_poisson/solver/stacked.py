@@ -34,13 +34,37 @@ class Stack(NamedTuple):
 
 
 class _StackedLikelihood(Likelihood):
+    """Once most problems have stopped moving, only the others are summed again."""
+
     def __init__(self, predictor: Predictor, products: Products) -> None:
         super().__init__(Resident([]), POISSON, [predictor])
         self.products = products
+        self.last: Any = None
 
     def sums(self, moves: Sequence[Array], curvature: bool) -> tuple[Any, ...]:
-        measure, x = self.extents is None, self.products
-        return block_sums(self.family, self.predictors, moves, measure, curvature, x.block, [x])
+        (predictor,), (move,), x = self.predictors, moves, self.products
+        moving = np.flatnonzero((move != self.last[0]).any(axis=1)) if self.last else move
+        if 2 * len(moving) > len(move):
+            found = block_sums(
+                POISSON, [predictor], moves, self.extents is None, True, x.block, [x]
+            )
+        else:
+            few = replace(predictor, coefficients=predictor.coefficients[moving])
+            x = x.of_problems(moving)
+            fresh = block_sums(POISSON, [few], [move[moving]], False, True, x.block, [x])
+            found = _updated(self.last[1], moving, fresh)
+        self.last = move, found
+        return found
+
+
+def _updated(old: Any, at: Array, new: Any) -> Any:
+    if isinstance(new, tuple):
+        return tuple(_updated(before, at, after) for before, after in zip(old, new, strict=True))
+    if new is None:
+        return None
+    result = old.copy()
+    result[at] = new
+    return result
 
 
 def solve_stack(design: Design, block: Block, own_columns: Array) -> tuple[Stack, Products]:
@@ -59,7 +83,7 @@ def solve_stack(design: Design, block: Block, own_columns: Array) -> tuple[Stack
         start[:, 0] = np.log(events / total(or_ones(block.exposure, block.y), block.mass))
         predictor = replace(predictor, coefficients=np.where(events[:, None] > 0, start, np.nan))
     likelihood = _StackedLikelihood(predictor, products)
-    ascent = maximise(likelihood, likelihood.origin, Precision(1e-9), _ITERATIONS)
+    ascent = maximise(likelihood, likelihood.origin, Precision(1e-7), _ITERATIONS)
     point = ascent.point
     stack = Stack(
         coefficients=predictor.coefficients + ascent.position,
