@@ -95,7 +95,7 @@ def xtab_command(
     frames, n = {"cells": cells}, options["name"]
     shown = [frame_text(cells)]
     if len(keys) == 2 and not options["sum"] and cells[keys[1]].n_unique() <= 20:
-        frames["table"] = crosstabs.table(cells, *keys, totals=True, freq=n)
+        frames["table"] = crosstabs.table(cells, keys[0], keys[1], totals=True, freq=n)
         shown = [frame_text(frames["table"], f"{keys[0]} by {keys[1]}")]
         try:
             frames["test"] = independence.test(cells, keys[0], keys[1], freq=n)

@@ -8,15 +8,8 @@ import polars as pl
 Chart = alt.Chart | alt.LayerChart | alt.HConcatChart
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-PALETTE = BLUE, VERMILION, GREEN, ORANGE, SKY, PURPLE, GREY = [
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#E69F00",
-    "#56B4E9",
-    "#CC79A7",
-    "#666666",
-]
+BLUE, VERMILION, SKY, GREY = "#0072B2", "#D55E00", "#56B4E9", "#666666"
+PALETTE = [BLUE, VERMILION, "#009E73", "#E69F00", SKY, "#CC79A7", GREY]
 WIDTH, HEIGHT = 420, 240
 MOST_LEVELS = 60
 
