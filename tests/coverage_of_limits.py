@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 
+import polars_poisson as pp
 from tests.helpers import simulate
 
 RUNS, TRUE_SLOPE = 2_000, 0.25
@@ -20,7 +21,7 @@ WAYS = {
 
 
 def covers(seed, response, fitting, tidying):
-    fit = simulate(seed, 1_000).poisson.fit(f"{response} ~ a + b + x", exposure="t", **fitting)
+    fit = pp.fit(simulate(seed, 1_000), f"{response} ~ a + b + x", exposure="t", **fitting)
     low, high = fit.tidy(**tidying).select("conf_low", "conf_high").row(-1)
     return low < TRUE_SLOPE < high
 

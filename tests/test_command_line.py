@@ -87,7 +87,7 @@ def test_xtab_shares_a_folder_with_fit(tmp_path):
         (("fit", VALVE, "I(-Deaths) ~ Age"), 1, "not negative"),
         (("fit", VALVE, "Deaths ~ age"), 2, "Did you mean 'Age'"),
         (("fit", VALVE, "Deaths ~ Age", "--family", "gamma"), 2, "poisson"),
-        (("fit", VALVE), 2, "FORMULA"),
+        (("fit", VALVE, "Deaths ~ Age", "--exposur", "t"), 2, "--exposure"),
         (("run", "nowhere.toml"), 2, "nowhere.toml"),
     ],
 )

@@ -282,6 +282,18 @@ def test_a_prediction_never_depends_on_other_rows(rows):
         fit.predict(rows)
 
 
+def test_a_binary_response_gets_no_overdispersion_advice(rows):
+    fit = rows.poisson.fit("I(y > 0) ~ a", exposure=pl.col("t") ** 6)
+    assert fit.glance()["dispersion"].item() > 2
+    assert "Overdispersion" not in repr(fit)
+    assert "Overdispersion" in repr(rows.poisson.fit("wide ~ a"))
+
+
+def test_a_status_of_one_or_two_is_flagged(rows):
+    with pytest.warns(pp.PoissonWarning, match="only 1 or 2"):
+        rows.xtab.person_time(pl.lit(0), "t", pl.col("y") % 2 + 1, breaks={})
+
+
 def test_the_contract_is_a_pandera_schema(rows):
     contract = pp.schema("y ~ a + log(w)", exposure="t")
     assert contract.validate(changed(changed(rows, "y", -1), "a", None)).height == rows.height

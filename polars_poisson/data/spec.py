@@ -23,7 +23,8 @@ def measure_columns(*measures: Measure | None) -> list[str]:
     for measure in measures:
         if not isinstance(measure, str | pl.Expr | None):
             raise UsageError(
-                f"Expected a column name or a Polars expression, not a {type(measure).__name__}."
+                f"Expected a column name or a Polars expression, not {type(measure).__name__}. "
+                "For a constant, use pl.lit(...)."
             )
         if isinstance(measure, pl.Expr) and measure.meta.has_multiple_outputs():
             raise UsageError(f"An expression must give one column, and {measure} may give several.")

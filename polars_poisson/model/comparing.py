@@ -40,7 +40,11 @@ def anova(*fits: Fit, test: Test | None = None) -> pl.DataFrame:
     """
     if grouped := _grouped(list(fits), 2):
         return across_groups(grouped, lambda *members: anova(*members, test=test))
-    return nested_tests([_candidate(fit.formula, fit) for fit in fits], test)
+    families = [fit._estimates.spec.family for fit in fits]
+    endings = [f" ({family})" * (len(set(families)) > 1) for family in families]
+    return nested_tests(
+        [_candidate(fit.formula + end, fit) for fit, end in zip(fits, endings, strict=True)], test
+    )
 
 
 def compare(**fits: Fit) -> pl.DataFrame:

@@ -103,6 +103,8 @@ def dispersion_advice(estimates: Estimates) -> str | None:
     dispersion, df = found["dispersion"], max(found["df_residual"], 1)
     # Also past what chance gives on few degrees of freedom.
     is_high = dispersion > max(_HIGH_DISPERSION, 1 + 2 * np.sqrt(2 / df))
+    # Counts of 0 and 1, whose log factorials vanish, cannot be overdispersed.
+    is_high &= found["log_lik_kernel"] - found["log_lik"] > 1e-9 * found["nobs"]
     if not is_high or estimates.spec.family != "poisson" or estimates.covariance.is_robust:
         return None
     return (

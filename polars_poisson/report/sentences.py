@@ -78,8 +78,8 @@ def adequacy(estimates: Estimates, goodness: pl.DataFrame | None) -> list[str]:
         found.append(f"The errors allow for a dispersion of {dispersion:.2f}.")
     elif dispersion == dispersion:
         found.append(
-            f"The dispersion is {dispersion:.2f}; it is near 1 when counts vary as the model "
-            "assumes."
+            f"The dispersion is {dispersion:.2f}. With counts that are not small, it is near 1 "
+            "when they vary as the model assumes."
         )
     if goodness is not None:
         if (p_value := goodness["p_value"].drop_nulls().first()) is None:

@@ -81,7 +81,9 @@ def maximise(
             worse = active & ~(trial.loss <= ceiling)
             if not worse.any():
                 break
-            fraction = np.where(worse, np.minimum(fraction / 2, 5 / point.change), fraction)
+            # A wild step is cut harder, though not at once to a size that may be far too timid.
+            cut = np.clip(5 / point.change, fraction / 8, fraction / 2)
+            fraction = np.where(worse, cut, fraction)
         else:
             break
         position, iterations = position + fraction[..., None] * step, iterations + active

@@ -12,7 +12,7 @@ import polars as pl
 
 from polars_poisson.core.blocks import Array, Scatter, floats, scaled
 from polars_poisson.core.columns import Names, as_names, column, refuse_overwrite, require_columns
-from polars_poisson.core.errors import DataError, UsageError, check_choice, listing
+from polars_poisson.core.errors import DataError, UsageError, check_choice, listing, warn
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount, Tally, check_cell_count, report_failures
 from polars_poisson.data.groups import group_ids
@@ -191,7 +191,10 @@ def person_time(
     Parameters
     ----------
     entry, exit
-        Both numbers, or both dates.
+        Columns or expressions, such as `pl.lit(0)`: both of numbers, or both of dates.
+    event
+        True or 1 if follow-up ends in the event, or a count. R's 1/2 status is
+        `pl.col("status") == 2`.
     breaks, origin
         Per scale, its breaks and the column where it reads zero: `origin={"age": "birth"}`.
         A scale without an origin is the time itself, such as the calendar.
@@ -256,6 +259,13 @@ def person_time(
     def split(batch: pl.DataFrame) -> pl.DataFrame:
         if batch["<bad>"].any():
             report_failures(frame.lazy(), required)
+        if batch.height > 20 and (batch["<event>"].min(), batch["<event>"].max()) == (1, 2):
+            warn(
+
+                    f"{events.name!r} is only 1 or 2, and is summed as a count. For a status, pass "
+                    "pl.col(...) == 2."
+
+            )
         return splitter(batch) if aggregate else splitter.labelled(splitter(batch))
 
     pieces = people.map_batches(

@@ -153,7 +153,9 @@ def verdict(frame, formula, options, r, lazy):
     try:
         fit = pp.fit(frame.lazy() if lazy else frame, formula, **options)
     except pp.PoissonError as error:
-        if "error" in r or re.search("distinct values|no events|knots|rounding hides", str(error)):
+        if "error" in r or re.search(
+            "distinct values|no events|knots|rounding hides|no terms", str(error)
+        ):
             return "refused, as R does or for a stated reason"
         return f"REFUSED: {error}"
     tidy, glance = fit.tidy(), fit.glance().row(0, named=True)
@@ -177,6 +179,8 @@ def verdict(frame, formula, options, r, lazy):
         return "separated, where R's rank is unreliable" if glance["n_separated"] else "ALIASING"
     if min(r["fitted"]) < 3e-16 and not glance["n_separated"]:
         return "means below 2e-16, which R cuts off"
+    if options["family"] == "negbin" and glance["aic"] < r["aic"][0] - 1e-3:
+        return "a higher likelihood than R's"
     tolerance = 1e-4 if options["family"] == "negbin" else 1e-6
     scale = np.mean(r["fitted"])
     if differs(rows["fitted"], r["fitted"], 10 * tolerance, 1e-6 * scale):
