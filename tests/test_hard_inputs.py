@@ -132,6 +132,12 @@ def test_badly_scaled_columns(rows, given):
     same(far.tidy()[3:], rows.poisson.fit("y ~ a * g", vcov="HC3").tidy()[3:], 1e-6)
 
 
+def test_aliasing_beside_far_columns_leaves_own_rows_estimable(rows):
+    moved = rows.with_columns(pl.col("g") + 1990, pl.col("x") * 300 + 1e7)
+    fits = [data.poisson.fit("y ~ g * x + a:b") for data in (moved, rows)]
+    same(fits[0].predict(moved).select("fitted"), fits[1].predict(rows).select("fitted"), 1e-6)
+
+
 def test_huge_counts_beside_small_ones(given):
     y = np.array([1, 3, 10**12 + 10**6, 10**12 - 10**6])
     fit = given(pl.DataFrame({"y": y, "a": list("ppqq")})).poisson.fit("y ~ a")

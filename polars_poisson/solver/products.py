@@ -109,17 +109,17 @@ class Products:
         eta: Array = self.predict(plain) + move[at] @ self.dense[-len(at) :]
         return eta + self.predict(start) if start.any() else eta
 
-    def signs(self, direction: Array) -> Array:
+    def signs(self, direction: Array, tolerance: float = SIGN_TOLERANCE) -> Array:
         """The sign of each row along a direction, with rounding error counted as zero."""
         along = self.predict(direction)
         if 0 < len(felt := np.flatnonzero(along)) < len(along) // 4:
-            along[felt] = Products(self.design, self.block.take(felt)).signs(direction)
+            along[felt] = Products(self.design, self.block.take(felt)).signs(direction, tolerance)
             return along
         if not len(felt):
             return along
         size = self.predict(direction, absolute=True)
         # Absorbed directions come from an iterative solve, and are of unit size.
-        noise = _ABSORBED_TOLERANCE * (size + 1) if self.layout.absorbed else SIGN_TOLERANCE * size
+        noise = _ABSORBED_TOLERANCE * (size + 1) if self.layout.absorbed else tolerance * size
         signs: Array = np.sign(along) * (np.abs(along) > noise)
         return signs
 

@@ -62,7 +62,7 @@ def span(source: Source, design: Design, columns: Array, rows: Rows) -> Span:
         keep = independent(gram, np.maximum(WEAK_PIVOT * own, noise**2))
         if keep.all():
             return Span(design, columns, columns[:0], np.zeros((0, design.layout.length)))
-        weak, combinations = columns[~keep], remainders(gram, keep)
+        weak, combinations = columns[~keep], without_noise(remainders(gram, keep), np.sqrt(own))
         left = np.vecdot(combinations @ gram, combinations)
         combinations = design.spread(combinations, columns)
         vectors = design.to_model(combinations)[:, columns]
@@ -70,6 +70,8 @@ def span(source: Source, design: Design, columns: Array, rows: Rows) -> Span:
         vectors = without_noise(vectors, lengths)
         # Indicator columns have a Gram matrix of whole numbers, which needs no second look.
         counted = ~vectors[:, numeric].any(axis=1) & (left < 1e-6 + 1e-12 * own[~keep])
+        whole = counted[:, None] & (np.abs(vectors - vectors.round()) < 1e-7)
+        vectors = np.where(whole, vectors.round(), vectors)
         unsure = ~counted & (left + 1e-13 * own[~keep] > noise[~keep] ** 2)
         if not unsure.any() or refinements == _MAX_REFINEMENTS:
             return Span(

@@ -10,6 +10,9 @@ from polars_poisson.solver.design import Design
 from polars_poisson.solver.families import Family
 from polars_poisson.solver.products import Products
 
+# Above the size of the entries that are zeroed in null vectors as rounding error.
+_PROBE_TOLERANCE = 1e-8
+
 
 def _no_columns() -> Array:
     return np.zeros(0, np.intp)
@@ -61,12 +64,12 @@ class Predictor:
         """The predictor on any rows, which is NaN where the data does not determine it."""
         eta = products.predict(self.coefficients, ordered=True)
         if self.limit_probe is not None:
-            eta[products.signs(self.limit_probe) != 0] = np.nan
+            eta[products.signs(self.limit_probe, _PROBE_TOLERANCE) != 0] = np.nan
         if self.directions:
             signs = products.limit_signs(self.directions)
             eta[signs != 0] = np.where(signs[signs != 0] < 0, -np.inf, np.nan)
         if self.alias_probe is not None:
-            eta[products.signs(self.alias_probe) != 0] = np.nan
+            eta[products.signs(self.alias_probe, _PROBE_TOLERANCE) != 0] = np.nan
         return eta
 
 

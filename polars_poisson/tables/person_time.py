@@ -261,10 +261,8 @@ def person_time(
             report_failures(frame.lazy(), required)
         if batch.height > 20 and (batch["<event>"].min(), batch["<event>"].max()) == (1, 2):
             warn(
-
-                    f"{events.name!r} is only 1 or 2, and is summed as a count. For a status, pass "
-                    "pl.col(...) == 2."
-
+                f"{events.name!r} is only 1 or 2, and is summed as a count. For a status, pass "
+                "pl.col(...) == 2."
             )
         return splitter(batch) if aggregate else splitter.labelled(splitter(batch))
 

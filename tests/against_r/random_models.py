@@ -173,6 +173,8 @@ def verdict(frame, formula, options, r, lazy):
             else "LOWER LIKELIHOOD"
         )
     rows = fit.augment().lazy().collect().drop_nulls("fitted")
+    if rows.height != len(r["fitted"]):
+        return "NULL FITTED VALUES"
     aliased = [value is None for value in r["estimate"]]
     if (tidy["status"] == "aliased").to_list() != aliased:
         # R decides on weighted columns, so vanishing weights make it drop more.
