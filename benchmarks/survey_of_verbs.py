@@ -49,7 +49,7 @@ def awkward(n):
     )
     frame = frame.with_columns(pl.when(pl.row_index() % 97 > 0).then("x"))
     frame = frame.with_columns(**{f"unused{k}": pl.lit(k, pl.UInt8) for k in range(200)})
-    return pl.concat(frame.iter_slices(n // 50), rechunk=False)
+    return pl.concat((frame[rows] for rows in np.array_split(np.arange(n), 50)), rechunk=False)
 
 
 def calls(data):

@@ -247,7 +247,8 @@ def placed(values: Array, kept: Array | None) -> Array:
     if kept is None:
         return values
     result = np.full((len(values), len(kept)), np.nan)
-    result[:, kept] = values
+    for row, own in zip(result, values, strict=True):  # Much quicker than both axes at once.
+        row[kept] = own
     return result
 
 
