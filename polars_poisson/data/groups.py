@@ -28,6 +28,14 @@ def _ranks(series: pl.Series) -> tuple[Array, int]:
     return ranks, len(values) + 1
 
 
+def _occurring(ids: Array, count: int) -> Array:
+    used = np.zeros(count, bool)
+    used[ids[: 20 * count]] = True  # Often enough to see them all.
+    if not used.all():
+        used[ids] = True
+    return used
+
+
 def group_ids(frame: pl.DataFrame, keys: Sequence[str]) -> tuple[Array, int]:
     """Each row's group, numbered in level order with the first key slowest, and their count."""
     ids, count = None, 1
@@ -40,7 +48,7 @@ def group_ids(frame: pl.DataFrame, keys: Sequence[str]) -> tuple[Array, int]:
         if count > 2 * len(ids) + 1_000:
             distinct, ids = np.unique(ids, return_inverse=True)
             count = len(distinct)
-        elif not (used := np.bincount(ids, minlength=count) > 0).all():
+        elif not (used := _occurring(ids, count)).all():
             ids, count = (used.cumsum() - 1).take(ids), int(used.sum())
     assert ids is not None
     return ids.astype(code_type(count), copy=False), count

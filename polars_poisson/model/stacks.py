@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, Scatter, even_slices, scaled
-from polars_poisson.core.parallel import each
+from polars_poisson.core.parallel import WORKERS, each
 from polars_poisson.data.batches import Batch
 from polars_poisson.data.encoder import encode, encode_known
 from polars_poisson.data.groups import Runs
@@ -322,10 +322,11 @@ def fit_stacked(spec: Spec, settings: Settings, batch: Batch, runs: Runs) -> Sta
     if width > _MAX_WIDTH or 1 in encoding.sizes or not len(small):
         return None
     small = small[np.argsort(runs.sizes[small], kind="stable")]
-    # A chunk ends where it is full, or where its padding would double.
-    labels = (
-        np.maximum(runs.sizes[small], width) * (width + 2)
-    ).cumsum() // _CHUNK_VALUES + np.log2(runs.sizes[small]).astype(int)
+    # Equal shares for the cores. A chunk also ends where its padding would grow fourfold.
+    sizes = runs.sizes[small]
+    work = (np.maximum(sizes, width) * (width + 2)).cumsum()
+    shares = WORKERS * -(-work[-1] // (WORKERS * _CHUNK_VALUES))
+    labels = (work - 1) * shares // work[-1] + np.log2(sizes / sizes[0]).astype(int) // 2
     chunks = np.split(small, np.flatnonzero(np.diff(labels)) + 1)
     kernel = partial(
         _fit_chunk, spec, encoding, _dense_design(encoding), settings, encode(encoding, batch), runs

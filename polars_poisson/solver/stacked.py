@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array, Block, Resident, floats, or_ones, total
+from polars_poisson.core.blocks import Array, Block, Resident, floats, or_ones, scaled, total
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.families import POISSON
-from polars_poisson.solver.likelihood import Likelihood, block_sums
+from polars_poisson.solver.likelihood import Likelihood, block_sums, cross_tables
 from polars_poisson.solver.newton import Precision, maximise
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Predictor
@@ -67,6 +67,22 @@ def _updated(old: Any, at: Array, new: Any) -> Any:
     return result
 
 
+def _flat_start(predictor: Predictor, products: Products, events: Array) -> Predictor:
+    """One step from a constant rate, which needs no logs, and then the exact intercept.
+
+    Newton's first step finds the slopes well, but always overshoots the intercept.
+    """
+    block = products.block
+    exposure = scaled(or_ones(block.exposure, block.y), block.mass)
+    mean = exposure * (events / total(exposure))[:, None]
+    score = products.transposed(scaled(block.y, block.mass) - mean)
+    start = regression_start(predictor, (score, cross_tables([products], [mean]))).coefficients
+    # A long step is no better than none.
+    start *= np.minimum(1, 4 / (np.abs(start) * products.extents()).max(axis=1, keepdims=True))
+    start[:, 0] += np.log(events / total(np.exp(products.predict(start)), exposure))
+    return replace(predictor, coefficients=np.where(events[:, None] > 0, start, np.nan))
+
+
 def solve_stack(design: Design, block: Block, own_columns: Array) -> tuple[Stack, Products]:
     """Fit every row of a padded block. `own_columns` marks the columns that each problem has."""
     products, width = Products(design, block), design.layout.width
@@ -79,9 +95,7 @@ def solve_stack(design: Design, block: Block, own_columns: Array) -> tuple[Stack
         floor = np.minimum(0.1, means / 2)[:, None] + 1e-300
         predictor = regression_start(predictor, working_sums(predictor, floor, block, products))
     else:
-        start = np.zeros((len(block), width))
-        start[:, 0] = np.log(events / total(or_ones(block.exposure, block.y), block.mass))
-        predictor = replace(predictor, coefficients=np.where(events[:, None] > 0, start, np.nan))
+        predictor = _flat_start(predictor, products, events)
     likelihood = _StackedLikelihood(predictor, products)
     ascent = maximise(likelihood, likelihood.origin, Precision(1e-7), _ITERATIONS)
     point = ascent.point
