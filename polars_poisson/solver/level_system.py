@@ -50,7 +50,7 @@ class LevelSystem:
         self.sizes = [layout.sizes[factor] for factor in layout.absorbed]
         self.lead, *self.others = np.argsort([-size for size in self.sizes], kind="stable").tolist()
         self.pairs = list(combinations([self.lead, *self.others], 2))
-        parts = block.split(max(2 * design.block_rows, 4 * max(self.sizes)))
+        parts = block.split(max(design.block_rows, 2 * max(self.sizes)))
         sums = fold(lambda part: self._sums(weigh, part), parts)
         self.extra, weights, right, tables, totals, by_level, crossed = sums
         self.right = np.concatenate(right)
