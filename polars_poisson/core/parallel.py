@@ -43,6 +43,11 @@ def merge(left: Any, right: Any) -> Any:
     return left + right
 
 
+def listed(item: T) -> list[T]:
+    """The kernel that gathers its inputs, since lists merge by joining."""
+    return [item]
+
+
 def merge_all(results: Iterable[T]) -> T:
     with np.errstate(all="ignore"):
         merged: T = reduce(merge, results)

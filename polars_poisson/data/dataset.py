@@ -20,7 +20,7 @@ from polars_poisson.core.blocks import (
 from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import labels
-from polars_poisson.core.parallel import fold, single_threaded_blas
+from polars_poisson.core.parallel import fold, listed, single_threaded_blas
 from polars_poisson.data.batches import Batch, Reader
 from polars_poisson.data.encoder import encode
 from polars_poisson.data.factors import join_factors
@@ -48,10 +48,6 @@ def _checked_batch(
         return None, 0, None, failures
     mark = imprint(batch, *shape, reading.key_sums(spec, frame)) if shape else None
     return kernel(batch), len(batch.block), mark, failures
-
-
-def _listed(batch: Batch) -> list[Batch]:
-    return [batch]
 
 
 def _over_blocks(encoding: Encoding, kernel: Callable[[Block], T], rows: int, batch: Batch) -> T:
@@ -190,7 +186,7 @@ class Dataset:
         passes = replace(self.passes, extra=self._extra(encoding))
         if once or not self._fits_in_memory:
             return Streamed(passes, encoding)
-        return Resident([encode(encoding, batch) for batch in passes.fold(_listed)])
+        return Resident([encode(encoding, batch) for batch in passes.fold(listed)])
 
     def keyed(self, names: Sequence[str]) -> tuple[Source, list[int]]:
         """The observations with these columns as their last codes, and how many codes each has."""
@@ -203,7 +199,7 @@ class Dataset:
             return Streamed(passes, self.encoding.with_factors(*learnt)), [
                 item.size for item in learnt
             ]
-        batches = passes.fold(_listed)
+        batches = passes.fold(listed)
         factors = [join_factors([batch.factor(key) for batch in batches]) for key in keys]
         block = join_blocks([encode(self.encoding, batch) for batch in batches])
         block = replace(block, codes=(*block.codes, *(factor.codes for factor in factors)))

@@ -24,7 +24,7 @@ from polars_poisson.core.blocks import (
     scaled,
     total,
 )
-from polars_poisson.core.parallel import Largest, each, fold
+from polars_poisson.core.parallel import Largest, each, fold, listed
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.families import POISSON, count_mean
 from polars_poisson.solver.level_graph import Connections, connections
@@ -39,13 +39,9 @@ _TIGHT = 1e-10
 _TRUSTED_STEPS = 5
 
 
-def _listed(block: Block) -> list[Block]:
-    return [block]
-
-
 def gather(source: Source) -> Block:
     """All rows as one block: the inner solves read them too often to stream."""
-    block = join_blocks(source.reduce(_listed, 2**62))
+    block = join_blocks(source.reduce(listed, 2**62))
     return replace(block, codes=tuple(code.astype(np.int32, copy=False) for code in block.codes))
 
 
