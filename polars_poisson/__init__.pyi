@@ -4,6 +4,7 @@ from .batch.running import run_job as run_job
 from .core.errors import DataError as DataError
 from .core.errors import FitError as FitError
 from .core.errors import FormulaError as FormulaError
+from .core.errors import OutputError as OutputError
 from .core.errors import PoissonError as PoissonError
 from .core.errors import PoissonWarning as PoissonWarning
 from .core.errors import UsageError as UsageError

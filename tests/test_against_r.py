@@ -12,10 +12,6 @@ from tests.helpers import FIXTURES, REFERENCE, needs_reference
 pytestmark = pytest.mark.filterwarnings("ignore::polars_poisson.PoissonWarning")
 OWN = json.loads((FIXTURES / "r_answers.json").read_text())
 CHECK = runpy.run_path(str(REFERENCE / "check.py")) if REFERENCE.exists() else {"load_cases": list}
-# R takes its errors from the weights before its last step. In this case it stopped one step early,
-# by more than the case allows; with epsilon = 1e-14 it gives this lower limit for the intercept.
-EARLY_STOP = "df.poisson.fit('seizures ~ trt + base + age', reference={'trt': 'progabide'}).tidy()"
-CONVERGED_LIMIT = -0.011931151803
 
 
 @pytest.mark.parametrize("case", OWN, ids=lambda case: case["call"])
@@ -34,8 +30,6 @@ def test_fixture(case, given):
 )
 @pytest.mark.parametrize("lazy", [False, True])
 def test_reference(case, lazy):
-    if case["call"] == EARLY_STOP:
-        case["expect"]["conf_low"][0] = CONVERGED_LIMIT
     CHECK["check"](case, lazy=lazy)
 
 

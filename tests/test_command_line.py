@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 
 import polars_poisson as pp
+from polars_poisson.batch.cli import main
 from tests.helpers import ROOT, cli, same
 
 VALVE = ROOT / "pipelines/data/valve.csv"
@@ -139,3 +140,11 @@ def test_every_public_name_resolves():
     for frame in (pl.DataFrame(), pl.LazyFrame()):
         for space in (frame.poisson, frame.xtab, frame.poisson.plot, frame.xtab.plot):
             assert all(getattr(space, verb).__doc__ for verb in dir(space) if verb != "plot")
+
+
+def test_arguments_arrive_as_typed_on_windows(monkeypatch):
+    calls = []
+    monkeypatch.setattr("polars_poisson.batch.cli.app", lambda **options: calls.append(options))
+    monkeypatch.setattr("sys.stdout", open(os.devnull, "w"))  # noqa: PTH123, SIM115
+    main()
+    assert calls[0]["windows_expand_args"] is False

@@ -194,3 +194,23 @@ def test_diagnostic_frames(rows):
     )
     assert fit.rootogram()["observed"].sum() == 600
     assert fit.mean_variance()["variance"].item() == pytest.approx(rows["wide"].var(ddof=0))
+
+
+def test_compare_knows_which_rows_it_has(rows, given):
+    def compared(other, formula="y ~ b"):
+        return pp.compare(
+            one=given(rows).poisson.fit("y ~ a"), two=given(other).poisson.fit(formula)
+        )
+
+    plain = compared(rows)
+    same(compared(rows.sample(fraction=1, shuffle=True, seed=0)), plain)
+    same(compared(rows.with_columns(pl.col("x") * 2, pl.col("a").str.to_uppercase())), plain)
+    with pytest.raises(pp.FitError, match="other values of 'a', 'b'"):
+        compared(rows.with_columns(pl.col("y").shuffle(0)))
+    first, second = (rows["y"] == 0).arg_true()[:2]
+    fits = [
+        given(rows.with_columns(pl.when(pl.row_index() != k).then("x"))).poisson.fit("y ~ x")
+        for k in (first, second)
+    ]
+    with pytest.raises(pp.FitError, match="not on the same rows"):
+        pp.compare(one=fits[0], two=fits[1])

@@ -10,7 +10,7 @@ import polars_poisson as pp
 from polars_poisson.batch import folder
 from polars_poisson.batch.job_file import read_job
 from polars_poisson.data.sources import Scan
-from tests.helpers import ROOT, same
+from tests.helpers import ROOT, cli, same
 
 JOB = """
 out = "out"
@@ -113,7 +113,7 @@ def test_a_failing_job_changes_nothing(job, old, new, message):
 
 @pytest.mark.parametrize("links", [True, False])
 def test_a_rerun_leaves_nothing_stale_and_spares_other_files(job, monkeypatch, links):
-    def unsupported(*_):
+    def unsupported(*_, **__):
         raise PermissionError
 
     if not links:
@@ -145,13 +145,13 @@ def test_publishing_can_be_killed_at_every_step(tmp_path):
     old, new = {"a": b"old", "b": b"old"}, {"b": b"new", "c": b"new"}
     script = DYING + (
         "from pathlib import Path\nfrom polars_poisson.batch.folder import "
-        "publishing\nsys.addaudithook(hook)\n"
-        "with publishing(Path(sys.argv[2]), 'job') as draft: [(draft / k).write_bytes(v) for k, "
-        f"v in {new}.items()]"
+        "Owner, publishing\nsys.addaudithook(hook)\n"
+        "with publishing(Path(sys.argv[2]), Owner('job')) as draft: "
+        f"[(draft / k).write_bytes(v) for k, v in {new}.items()]"
     )
     seen = []
     for step in range(1, 100):
-        with folder.publishing(tmp_path, "job") as draft:
+        with folder.publishing(tmp_path, folder.Owner("job")) as draft:
             for name, content in old.items():
                 (draft / name).write_bytes(content)
         assert sorted(path.name for path in tmp_path.iterdir()) == [folder.STATE, *old]
@@ -210,3 +210,53 @@ def test_random_edits_of_job_files_raise_only_our_own_errors(tmp_path):
         except pp.UsageError:
             refused += 1
     assert refused > 400
+
+
+def test_two_jobs_of_one_name_lose_nothing(job, tmp_path):
+    before = contents(out := pp.run_job(job()).out)
+    (other := tmp_path / "other/job.toml").parent.mkdir()
+    table = '[input]\npath = "../rows.parquet"\n[tables.{}]\nkind = "cells"\nkeys = "a"'
+    other.write_text(table.format("own"))
+    pp.run_job(other, out)
+    other.write_text(table.format("counts"))
+    with pytest.raises(pp.DataError, match="counts.parquet"):
+        pp.run_job(other, out)
+    assert contents(out).items() > before.items()
+
+
+def test_outputs_keep_their_modes(job, rows):
+    out = pp.run_job(job()).out
+    fit, private = rows.poisson.fit("y ~ a"), [out / "counts.parquet", out / "mine.json"]
+    fit.save(private[1])
+    for path in private:
+        path.chmod(0o600)
+    pp.run_job(job())
+    fit.save(private[1])
+    assert [path.stat().st_mode & 0o777 for path in private] == [0o600] * 2
+
+
+def test_publishing_where_links_cannot_be_replaced(job, monkeypatch):
+    def replace(source, target, replace=Path.replace):
+        if Path(target).is_symlink() and Path(target).is_dir():  # As on Windows.
+            raise PermissionError
+        return replace(source, target)
+
+    out = pp.run_job(job()).out
+    monkeypatch.setattr(Path, "replace", replace)
+    result = pp.run_job(job(JOB.replace("counts", "cells")))
+    assert set(contents(out)) == {path.name for path in result.files}
+    assert not any(path.is_symlink() for path in out.iterdir())
+
+
+def test_a_full_disk_names_the_output(job, tmp_path):
+    resource = pytest.importorskip("resource")
+    model = pp.run_job(job()).out / "small.model.json"
+    for call in (
+        ["run", job()],
+        ["predict", model, tmp_path / "rows.parquet", "--out", tmp_path / "out/p.csv"],
+    ):
+        done = cli(
+            *call, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+        )
+        assert done.returncode == 1
+        assert f"Cannot write '{tmp_path / 'out'}" in done.stderr

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -116,3 +117,37 @@ def test_every_kind_of_fit_has_a_report(rows, tmp_path, formula, options, says):
         "Rate ratios"
         in pp.load(fit.save(tmp_path / "model.json")).report(tmp_path / "report.html").read_text()
     )
+
+
+def report_text(fit, folder):
+    return re.sub(r"<img[^>]*>", "", fit.report(folder / "report.html").read_text(encoding="utf-8"))
+
+
+def test_sentences_are_true_of_the_fit(rows, tmp_path):
+    clustered = report_text(rows.poisson.fit("I(1000 * wide) ~ x", cluster="g"), tmp_path)
+    assert "clustered on g (12 clusters)" in clustered
+    assert "ispersion" not in clustered
+    crossed = rows.with_columns(y=pl.col("y") + 6 * ((pl.col("b") == "u") ^ (pl.col("h") > 3)))
+    text = report_text(crossed.poisson.fit("y ~ b * I(h > 3)"), tmp_path)
+    assert "part of an interaction" in text
+    assert "no clear effect" not in text
+    assert "The intercept is" not in report_text(rows.poisson.fit("y ~ ns(x, 3)"), tmp_path)
+
+
+def test_a_report_is_html_by_name(rows, tmp_path):
+    with pytest.raises(pp.UsageError, match="must end in .html"):
+        rows.poisson.fit("y ~ x").report(tmp_path / "report.docx")
+
+
+def test_control_characters_can_be_drawn(rows, tmp_path):
+    rows = rows.select("y", pl.col("a").replace("q", "q\x01\uffff").alias("a\x02"), "b")
+    fit = rows.poisson.fit("y ~ `a\x02`")
+    assert fit.report(tmp_path / "report.html").exists()
+    charts = (
+        fit.plot.rates("a\x02"),
+        fit.plot.residuals("a\x02"),
+        rows.xtab.plot.mosaic("a\x02", "b"),
+    )
+    for chart in (*charts, rows.poisson.plot.boxplot("y", "a\x02")):
+        chart.save(tmp_path / "chart.svg")
+        assert "q\\x01" in (tmp_path / "chart.svg").read_text(encoding="utf-8")

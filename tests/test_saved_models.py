@@ -48,7 +48,9 @@ def test_version_1_files_still_predict(name):
     """The files are as format version 1 wrote them. Never write them again."""
     expected = pl.read_csv(FIXTURES / "models_v1/predictions.csv")
     loaded = pp.load(FIXTURES / f"models_v1/{name}.json")
-    same(loaded.predict(expected).select("fitted"), expected.select(fitted=name), 1e-12)
+    # Where no estimate exists, that release predicted 0.
+    known = expected.select(fitted=pl.col(name).replace(0, None))
+    same(loaded.predict(expected).select("fitted"), known, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,7 @@ def test_no_rows_and_no_code_are_saved(tmp_path):
         (lambda text: text[:300], "not valid JSON"),
         (lambda text: "[" * 100_000, "not valid JSON"),
         (lambda text: "{}", "not a saved"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "newer release"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "newer release"),
         (lambda text: text.replace('"coefficients": [', '"coefficients": [1'), "damaged"),
     ],
 )

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -210,3 +212,36 @@ def test_a_bad_file_is_named(rows, files, client, fault, remote):
         )
     with pytest.raises(pp.DataError, match="q.parquet"):
         pp.fit(files, "y ~ a + x", executor=client.get_executor() if remote else None)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forked_workers_are_refused_at_once(files):
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as executor,
+        pytest.raises(pp.UsageError, match="spawn"),
+    ):
+        pp.fit(files, "y ~ a", executor=executor)
+
+
+def test_a_scheduler_without_workers_is_refused(rows, tmp_path):
+    rows.write_parquet(path := tmp_path / "rows.parquet")
+    with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as empty:
+        done = cli("fit", path, "y ~ a", "--scheduler", empty.scheduler_address)
+    assert done.returncode == 1
+    assert "has no workers" in done.stderr
+
+
+def test_a_fit_may_outlive_the_main_thread(tmp_path):
+    simulate(n=300_000).write_parquet(path := tmp_path / "rows.parquet")
+    script = (
+        "import sys, threading, polars_poisson as pp\n"
+        "def late():\n"
+        "    threading.main_thread().join()\n"
+        "    print(pp.fit(sys.argv[1], 'y ~ a + x').glance()['converged'].item())\n"
+        "threading.Thread(target=late).start()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, path], capture_output=True, text=True, timeout=60
+    )
+    assert done.stdout == "True\n", done.stderr

@@ -58,7 +58,8 @@ def test_a_level_without_events(rows, given):
         4,
         (rows["a"] == "r").sum(),
     )
-    assert fit.predict(pl.DataFrame({"a": "r", "x": 9.0}))["fitted"].item() == 0
+    with pytest.warns(pp.PoissonWarning, match="no estimate exists"):
+        assert fit.predict(pl.DataFrame({"a": "r", "x": 9.0}))["fitted"].item() is None
     low, high = (
         fit.tidy(conf_method="profile", exponentiate=True)
         .filter(status="separated")

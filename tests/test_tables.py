@@ -256,3 +256,47 @@ def test_a_true_poisson_beats_the_rounded_normal():
     assert counts.poisson.distribution("y", support=range(-9, 20)).select(
         pl.col("^p_.*$").sum()
     ).row(0) == pytest.approx([1] * 4)
+
+
+def test_strata_without_their_count_are_named(given):
+    deaths = pl.DataFrame(
+        {"age": ["young", "mid", "old"], "n": [30, None, None], "pop": [1000, 800, 500]}
+    )
+    standard = deaths.select("age", rate=pl.Series([0.001, 0.01, 0.04]))
+
+    def smr(rows):
+        found = given(rows).poisson.standardize(
+            "n", "pop", strata="age", standard=standard, method="indirect"
+        )
+        return found.lazy().collect()["smr"].item()
+
+    with pytest.raises(pp.DataError, match="'mid', 'old'.*fill in 0"):
+        smr(deaths)
+    assert smr(deaths.fill_null(0)) == pytest.approx(30 / 29)
+
+
+def test_bands_must_be_those_of_the_standard(given):
+    people = given(pl.DataFrame({"a": [41.0, 48.0], "b": [63.0, 66.0], "d": 1}))
+    standard = pl.DataFrame({"age_low": np.arange(100.0), "rate": 0.01})
+
+    def smr(breaks, *dropped):
+        cells = people.xtab.person_time("a", "b", "d", breaks={"age": breaks}).drop(dropped)
+        found = cells.poisson.standardize(
+            "events", "time", strata="age_low", standard=standard, method="indirect"
+        )
+        return found.lazy().collect()["smr"].item()
+
+    for coarse in ([[40, 50, 60, 70]], [[40, 50, 60, 70], "age"], [range(40, 61)]):
+        with pytest.raises(pp.DataError, match="standard is finer"):
+            smr(*coarse)
+    assert smr(range(100)) == pytest.approx(2 / 0.4)
+
+
+@pytest.mark.parametrize("aggregate", [True, False])
+def test_a_forgotten_origin_is_refused(given, aggregate):
+    people = given(pl.DataFrame({"a": [1990.0, 1992.0], "b": 2000.0, "d": 1}))
+    options = {"breaks": {"age": [40, 50]}, "aggregate": aggregate}
+    with pytest.raises(pp.DataError, match="one open band of 'age'.*origin="):
+        people.xtab.person_time("a", "b", "d", **options).lazy().collect()
+    meant = people.xtab.person_time("a", "b", "d", origin={"age": pl.lit(0)}, **options)
+    assert meant.lazy().collect()["time"].sum() == 18

@@ -108,7 +108,7 @@ def fit(
     ] = None,
     vcov: Annotated[str, _text("model, or HC0 to HC3.", "KIND")] = "model",
     cluster: Annotated[
-        list[str] | None, _text("Cluster the errors on this column. Up to twice.", "COL")
+        list[str] | None, _text("Cluster the errors on this column, or on a:b. Repeatable.", "COL")
     ] = None,
     reference: Annotated[
         list[str] | None, _text("A factor's first level, or `largest`. Repeatable.", "COL=LEVEL")
@@ -230,7 +230,7 @@ def main() -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
         try:
-            app(prog_name="polars-poisson")
+            app(prog_name="polars-poisson", windows_expand_args=False)
         except (PoissonError, OSError, MemoryError) as error:
             _say("Error", str(error) or "There is not enough memory.")
             sys.exit(2 if isinstance(error, FormulaError | UsageError) else 1)

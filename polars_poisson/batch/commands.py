@@ -7,17 +7,22 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from polars_poisson.batch.folder import publishing
-from polars_poisson.batch.outputs import check_suffix, frame_text, write_frame
+from polars_poisson.batch.folder import Owner, publishing
+from polars_poisson.batch.outputs import check_suffix, frame_text, write_frame, write_scores
 from polars_poisson.core.errors import DataError, FitError, UsageError
 from polars_poisson.core.writing import replacing
 from polars_poisson.data.batches import needed_columns
 from polars_poisson.data.files.reading import find_files, is_binary, read
+from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import collect
+from polars_poisson.data.spec import cluster_columns
 from polars_poisson.model.fitting import columns_used, fit
+from polars_poisson.model.scoring import Prediction
 from polars_poisson.tables import crosstabs, independence
 
 Options = dict[str, Any]
+
+_WORKER_SECONDS = 3
 
 
 @contextmanager
@@ -34,6 +39,12 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
     except (OSError, ValueError) as error:
         raise DataError(f"Cannot reach the scheduler at {address!r}: {error}") from None
     with client:
+        try:
+            client.wait_for_workers(1, timeout=_WORKER_SECONDS)
+        except TimeoutError:
+            raise DataError(
+                f"The scheduler at {address!r} has no workers. Start some first."
+            ) from None
         yield client.get_executor()
 
 
@@ -60,15 +71,16 @@ def fit_command(
     others = (
         *(options[role] for role in ("exposure", "weights", "freq")),
         *options["cluster"],
+        *cluster_columns(options["cluster"]),
         *options["by"],
     )
     data = _data(source, columns_used(formula, options["zero"], *others), reading)
     with _executor(scheduler) as executor:
-        model = fit(data, formula, executor=executor, **options)
+        model = fit(data, formula, executor=executor, **options)._with_recipe(Recipe({}, reading))
         if not (glance := model.glance())["converged"].any():
             raise FitError(glance["message"][0])
         if out is not None:
-            with publishing(out, "polars-poisson fit") as draft:
+            with publishing(out, Owner("polars-poisson fit")) as draft:
                 frames = {"tidy": model.tidy(), "glance": glance} | (
                     {"augment": model.augment()} if augment else {}
                 )
@@ -77,7 +89,7 @@ def fit_command(
                 model.save(draft / "model.json")
                 if report:
                     model.report(draft / "report.html")
-    return repr(model)
+        return repr(model)
 
 
 def xtab_command(
@@ -103,7 +115,7 @@ def xtab_command(
         except DataError as error:
             shown.append(f"No test of independence: {error}")
     if out is not None:
-        with publishing(out, "polars-poisson xtab") as draft:
+        with publishing(out, Owner("polars-poisson xtab")) as draft:
             for name, frame in frames.items():
                 write_frame(frame, draft / f"{name}.parquet", source=source)
     return "\n\n".join(shown)
@@ -115,7 +127,8 @@ def predict_command(
     from polars_poisson.model.loading import load
 
     suffix, loaded = check_suffix(out), load(model / "model.json" if model.is_dir() else model)
-    used = [*loaded.by, *needed_columns(loaded._scorer.spec, ("offset", "exposure"))]
+    spec, reading = loaded._scorer.spec, {**loaded._recipe.reading, **reading}
+    used = loaded._recipe.inputs([*loaded.by, *needed_columns(spec, ("offset", "exposure"))])
     if suffix in (".csv", ".tsv") and not is_binary(find_files(source)[0]):
         # From text to text, the other columns pass through as they are: 250.10 stays 250.10.
         others = [
@@ -123,5 +136,7 @@ def predict_command(
         ]
         reading = reading | {"text": list({*others, *reading.get("text", ())})}
     with replacing(out) as draft:
-        rows = loaded.predict(_data(source, used, reading), **options)
-        write_frame(rows, draft, source=source, formula=loaded.formula, suffix=suffix)
+        request = Prediction(options.pop("type"), **options)
+        write_scores(
+            loaded, _data(source, used, reading), request, draft, source=source, suffix=suffix
+        )

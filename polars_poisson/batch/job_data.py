@@ -1,23 +1,27 @@
 """A job's rows: read, derived, filtered, checked against its rules and split."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from glob import escape
 from pathlib import Path
 
 import polars as pl
 
-from polars_poisson.batch.job_file import Holdout, Input, Job, Model
+from polars_poisson.batch.job_file import Holdout, Input, Job, Model, Score
 from polars_poisson.core.columns import column, require_columns
-from polars_poisson.core.errors import DataError, UsageError
+from polars_poisson.core.errors import DataError
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Tally
 from polars_poisson.data.files.reading import read
-from polars_poisson.data.sources import Frame, collect, schema_of
+from polars_poisson.data.recipe import Recipe
+from polars_poisson.data.sources import Frame, collect, like, schema_of
+from polars_poisson.data.spec import cluster_columns
+from polars_poisson.data.sql import parse_sql
 from polars_poisson.model.fitting import columns_used
 from polars_poisson.tables.person_time import person_time
 
 _BYTES_PER_VALUE = 12
-_HELD_OUT = "<held out>"
+_HELD_OUT, _KEPT = "<held out>", "<kept>"
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,19 @@ def located(folder: Path, name: str) -> Path:
 
 
 def model_columns(model: Model) -> list[str] | None:
-    others = model.exposure, model.weights, model.freq, *model.cluster, *model.by, *model.linearity
+    others = (
+        model.exposure,
+        model.weights,
+        model.freq,
+        *cluster_columns(model.cluster),
+        *model.by,
+        *model.linearity,
+    )
     return columns_used(model.formula, model.zero, *others)
 
 
 def _roots(*texts: str | None) -> list[str]:
-    return [name for text in texts if text for name in pl.sql_expr(text).meta.root_names()]
+    return [name for text in texts if text for name in parse_sql(text).columns]
 
 
 def _used(job: Job) -> list[str] | None:
@@ -67,17 +78,8 @@ def _used(job: Job) -> list[str] | None:
     return list(dict.fromkeys(names))
 
 
-def _sql(text: str, frame: pl.LazyFrame, *, condition: bool = False) -> pl.Expr:
-    require_columns(_roots(text), schema := schema_of(frame))
-    try:
-        dtypes = pl.DataFrame(schema=schema).select(pl.sql_expr(text)).dtypes
-    except pl.exceptions.PolarsError as error:
-        dated = any(schema[name].is_temporal() for name in _roots(text))
-        reason = "Write a date as DATE '2024-03-01'." if dated else str(error).partition("\n")[0]
-        raise UsageError(f"{text!r} does not fit the types of its columns. {reason}") from None
-    if len(dtypes) != 1 or (condition and dtypes != [pl.Boolean]):
-        raise UsageError(f"{text!r} is not {'a condition' if condition else 'one column'}.")
-    return pl.sql_expr(text)
+def _with_condition(frame: pl.LazyFrame, text: str, name: str) -> pl.LazyFrame:
+    return parse_sql(text).added(frame, name, condition=True)
 
 
 def read_input(job: Job, source: Input, folder: Path) -> tuple[pl.LazyFrame, pl.LazyFrame]:
@@ -88,32 +90,45 @@ def read_input(job: Job, source: Input, folder: Path) -> tuple[pl.LazyFrame, pl.
     for name, text in job.columns.items():
         # Data to score may lack the response, and so what is derived from it.
         if source is job.input or set(_roots(text)) <= set(schema_of(frame)):
-            frame = frame.with_columns(_sql(text, frame).alias(name))
-    return raw, frame.filter(_sql(source.filter, frame, condition=True)) if source.filter else frame
+            frame = parse_sql(text).added(frame, name)
+    if source.filter:
+        frame = _with_condition(frame, source.filter, _KEPT).filter(_KEPT).drop(_KEPT)
+    return raw, frame
 
 
-def _check_rules(job: Job, rows: Frame) -> None:
+def read_scored_input(job: Job, score: Score, folder: Path) -> pl.LazyFrame:
+    """A score's own input, which must meet the rules on the columns that it has."""
+    assert score.input
+    rows = read_input(job, score.input, folder)[1]
+    present = set(schema_of(rows))
+    _check_rules({n: text for n, text in job.rules.items() if set(_roots(text)) <= present}, rows)
+    needed = model_columns(job.models[score.model]) or present
+    Recipe(job.columns).leading_to(needed).check_applies_to_new_rows(schema_of(rows))
+    return rows
+
+
+def _check_rules(conditions: Mapping[str, str], rows: pl.LazyFrame) -> None:
     """As in an SQL constraint, a rule that gives null is not broken."""
     required = []
-    for name, text in job.rules.items():
-        broken, roots = ~_sql(text, rows.lazy(), condition=True), _roots(text)
+    for k, (name, text) in enumerate(conditions.items()):
+        rows = _with_condition(rows, text, f"<rule {k}>")
+        broken, roots = ~pl.col(f"<rule {k}>"), _roots(text)
         rule = rules.Rule(name, lambda values, _: values, f"It requires: {text}")
-        required.append(
-            rules.Requirement(
-                roots[0] if roots else name, rule, column(roots[0]) if roots else broken, broken
-            )
-        )
+        shown = column(roots[0]) if roots else broken
+        required.append(rules.Requirement(roots[0] if roots else name, rule, shown, broken))
     if required:
         collect(Tally((), {"n": None}, required).query(rows))
 
 
-def _held_out(holdout: Holdout, frame: pl.LazyFrame) -> pl.Expr:
+def _with_held_out(holdout: Holdout, frame: pl.LazyFrame) -> pl.LazyFrame:
     if holdout.where:
-        return _sql(holdout.where, frame, condition=True).fill_null(False)
+        marked = _with_condition(frame, holdout.where, _HELD_OUT)
+        return marked.with_columns(pl.col(_HELD_OUT).fill_null(False))
     require_columns(filter(None, [holdout.key]), schema_of(frame))
     key = column(holdout.key).cast(pl.String) if holdout.key else pl.row_index()
     # Hashed twice, because one round leaves consecutive numbers in a pattern.
-    return key.hash(holdout.seed).hash(holdout.seed) / 2.0**64 < holdout.share
+    share = key.hash(holdout.seed).hash(holdout.seed) / 2.0**64
+    return frame.with_columns((share < holdout.share).alias(_HELD_OUT))
 
 
 def load(job: Job, folder: Path) -> JobData:
@@ -131,13 +146,13 @@ def load(job: Job, folder: Path) -> JobData:
         rows = collect(everything.select(map(column, names)))
     if collect(rows.head(1)).is_empty():
         raise DataError("There are no rows" + " after the filter" * bool(job.input.filter) + ".")
-    _check_rules(job, rows)
+    _check_rules(job.rules, rows.lazy())
     if job.person_time:
         rows = collect(person_time(rows, **job.person_time.given()))
         everything = rows.lazy()
     if not job.holdout:
         return JobData(everything, rows, rows, None)
-    marked = rows.with_columns(_held_out(job.holdout, rows.lazy()).alias(_HELD_OUT))
+    marked = like(rows, _with_held_out(job.holdout, rows.lazy()))
     training, held_out = (
         marked.filter(pl.col(_HELD_OUT) == side).drop(_HELD_OUT) for side in (False, True)
     )

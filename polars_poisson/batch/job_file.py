@@ -8,7 +8,6 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-import polars as pl
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -23,6 +22,7 @@ from polars_poisson import xtab
 from polars_poisson.core.columns import GLANCE
 from polars_poisson.core.errors import PoissonError, UsageError, printable, suggestion
 from polars_poisson.data.files.options import MISSING, ReadOptions
+from polars_poisson.data.sql import parse_sql
 from polars_poisson.data.survey import MEMORY_BUDGET
 from polars_poisson.formula.syntax import parse_expression, parse_formula
 from polars_poisson.inference.covariance import check_vcov
@@ -30,7 +30,6 @@ from polars_poisson.tables import distributions, rates, standardization
 
 VERSION = 1
 MAX_BYTES = 1_000_000
-MAX_SQL = 4_000
 HOLDOUT_METRICS = ("observed", "expected", "ratio", "mean_deviance", "d2", "gini")
 TABLE_KINDS: dict[str, Callable[..., Any]] = {
     "cells": xtab.to_cells,
@@ -51,7 +50,7 @@ def _parsed_by(parse: Callable[[str], object]) -> AfterValidator:
     def check(text: str) -> str:
         try:
             parse(text)
-        except (PoissonError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        except PoissonError as error:
             raise ValueError(str(error)) from None
         return text
 
@@ -63,7 +62,7 @@ def _known(name: str, known: Any, what: str) -> None:
         raise ValueError(f"There is no {what} {name!r}. {suggestion(name, known)}")
 
 
-Sql = Annotated[str, Field(max_length=MAX_SQL), _parsed_by(pl.sql_expr)]
+Sql = Annotated[str, _parsed_by(parse_sql)]
 Terms = Annotated[str, _parsed_by(parse_expression)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$")]
 Names = Annotated[
@@ -121,6 +120,7 @@ class Holdout(Section):
     share: Share | None = None
     key: str | None = None
     seed: Annotated[int, Field(ge=0)] = 0
+    unseen: Literal["raise", "null"] = "raise"
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:

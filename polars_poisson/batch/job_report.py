@@ -26,7 +26,7 @@ def _about_data(job: Job, data: JobData) -> list[str]:
         + (f" where {job.input.filter}." if job.input.filter else ".")
     ]
     if job.rules:
-        lines.append(f"Every row met the rules: {'; '.join(job.rules.values())}.")
+        lines.append(f"No row broke the rules: {'; '.join(job.rules.values())}.")
     if data.held_out is not None:
         lines.append(f"{_count(data.held_out):,} rows were held out, to test the models on.")
     return lines

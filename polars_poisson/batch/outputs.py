@@ -1,18 +1,24 @@
 """Writing frames: Parquet with its provenance, and text that stays text."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
 import polars as pl
 
 from polars_poisson.core.columns import column
-from polars_poisson.core.errors import UsageError
+from polars_poisson.core.errors import DataError, UsageError, warn
 from polars_poisson.core.levels import is_text
 from polars_poisson.data.files.reading import reading
-from polars_poisson.data.sources import Frame
+from polars_poisson.data.sources import Data, Frame
+from polars_poisson.model.fit import Fit
+from polars_poisson.model.queries import NullCount
+from polars_poisson.model.scoring import Prediction
 from polars_poisson.model.summary import Summary, cells
 
 _MOST_ROWS = 60
+_PROBE_BYTES = 2**20
 SUFFIXES = (".parquet", ".arrow", ".ipc", ".feather", ".csv", ".tsv")
 
 
@@ -30,11 +36,24 @@ def _inert(text: pl.Expr) -> pl.Expr:
     return pl.when(risky).then("'" + text).otherwise(text)
 
 
+@contextmanager
+def _blaming(path: Path, source: str) -> Iterator[None]:
+    """Polars reports a failed read and a failed write alike, so try whether the file can grow."""
+    try:
+        with reading(source):
+            yield
+    except DataError as error:
+        if error.__cause__ is not None:
+            with path.open("ab") as file:
+                file.write(bytes(_PROBE_BYTES))
+        raise
+
+
 def write_frame(
     frame: Frame, path: Path, *, source: str, formula: str = "", suffix: str = ".parquet"
 ) -> None:
     query = frame.lazy()
-    with reading(source):
+    with _blaming(path, source):
         if suffix == ".parquet":
             facts = {"formula": formula, "version": version("polars_poisson"), "input": source}
             query.sink_parquet(
@@ -55,6 +74,19 @@ def write_frame(
             safe.sink_csv(path, separator="," if suffix == ".csv" else "\t")
         else:
             query.sink_ipc(path)
+
+
+def write_scores(
+    fit: Fit, data: Data, request: Prediction, path: Path, *, source: str, suffix: str = ".parquet"
+) -> None:
+    """Say how many predictions are null, and why. Nothing but nulls is a failure."""
+    nulls = NullCount()
+    rows = fit._predicted(data, request, nulls)
+    write_frame(rows, path, source=source, formula=fit.formula, suffix=suffix)
+    if nulls.causes.total() == nulls.rows > 0:
+        raise DataError(f"{nulls} Nothing was written.")
+    if nulls.causes:
+        warn(str(nulls))
 
 
 def frame_text(frame: pl.DataFrame, title: str = "") -> str:

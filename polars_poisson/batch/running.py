@@ -1,7 +1,9 @@
 """Running a job file."""
 
+import hashlib
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -10,19 +12,21 @@ from typing import Any
 import polars as pl
 
 from polars_poisson.batch import job_data
-from polars_poisson.batch.folder import publishing
+from polars_poisson.batch.folder import Owner, publishing
 from polars_poisson.batch.job_file import TABLE_KINDS, Job, Model, Table, read_job
-from polars_poisson.batch.outputs import write_frame
-from polars_poisson.core.errors import FitError, PoissonError, UsageError
+from polars_poisson.batch.outputs import write_frame, write_scores
+from polars_poisson.core.errors import FitError, PoissonError, UsageError, warn
 from polars_poisson.data.files.reading import FilePath, read, reading
+from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import Frame, collect, open_input
 from polars_poisson.data.spec import make_spec
 from polars_poisson.data.survey import survey
 from polars_poisson.model.comparing import anova, compare
 from polars_poisson.model.estimation import Settings
-from polars_poisson.model.fit import Fit
+from polars_poisson.model.fit import Fit, Unseen
 from polars_poisson.model.fitting import fit_spec
 from polars_poisson.model.grouped_fit import fit_groups
+from polars_poisson.model.scoring import Prediction
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class JobResult:
 def _step(name: str) -> Iterator[None]:
     """Say which part of the job an error is from."""
     try:
-        with reading():
+        with reading(system_errors=False):
             yield
     except PoissonError as error:
         error.args = (f"In {name}: {error}",)
@@ -93,7 +97,9 @@ def _fit_models(job: Job, rows: Frame) -> dict[str, Fit]:
     return fits
 
 
-def _model_frames(model: Model, fit: Fit, held_out: Frame | None) -> dict[str, pl.DataFrame]:
+def _model_frames(
+    model: Model, fit: Fit, held_out: Frame | None, unseen: Unseen
+) -> dict[str, pl.DataFrame]:
     frames = {
         "tidy": fit.tidy(**model.given("conf_level", "exponentiate", "conf_method", "dist", "per")),
         "glance": fit.glance(),
@@ -105,7 +111,10 @@ def _model_frames(model: Model, fit: Fit, held_out: Frame | None) -> dict[str, p
     if model.relativities:
         frames["relativities"] = fit.relativities(conf_level=model.conf_level)
     if held_out is not None:
-        frames |= {"evaluate": fit.evaluate(held_out), "calibration": fit.calibration(held_out)}
+        frames["evaluate"] = fit.evaluate(held_out, unseen=unseen)
+        frames["calibration"] = fit.calibration(held_out, unseen=unseen)
+        if left_out := frames["evaluate"]["n_dropped"].sum():
+            warn(f"{left_out:,} held-out rows have a null or no prediction, and are not evaluated.")
     for name, limits in model.thresholds.items():
         for value in frames["glance" if name in frames["glance"] else "evaluate"][name]:
             if value is None or not limits.min <= value <= limits.max:
@@ -122,8 +131,8 @@ def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> 
         data = job_data.load(job, folder)
     source = ", ".join(str(folder / name) for name in job.input.path)
 
-    def keep(name: str, frame: Frame, formula: str = "", origin: str = source) -> None:
-        write_frame(frame, draft / f"{name}.parquet", source=origin, formula=formula)
+    def keep(name: str, frame: Frame, formula: str = "") -> None:
+        write_frame(frame, draft / f"{name}.parquet", source=source, formula=formula)
         if isinstance(frame, pl.DataFrame):
             result.frames[name] = frame
 
@@ -137,14 +146,17 @@ def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> 
                     )
                 ),
             )
-    result.fits.update(_fit_models(job, data.training))
-    for name, fit in result.fits.items():
+    fitted, unseen = _fit_models(job, data.training), job.holdout.unseen if job.holdout else "raise"
+    # Cells of person-time are not made by [columns] alone, so such a model takes cells.
+    recipe = Recipe() if job.person_time else Recipe(job.columns, job.input.options)
+    for name, fit in fitted.items():
         with _step(f"models.{name}"):
-            for kind, frame in _model_frames(job.models[name], fit, data.held_out).items():
+            for kind, frame in _model_frames(job.models[name], fit, data.held_out, unseen).items():
                 keep(f"{name}.{kind}", frame, fit.formula)
             if job.models[name].augment:
                 keep(f"{name}.augment", fit.augment(), fit.formula)
-            fit.save(draft / f"{name}.model.json")
+            result.fits[name] = fit._with_recipe(recipe)
+            result.fits[name].save(draft / f"{name}.model.json")
     for name, comparison in job.comparisons.items():
         with _step(f"comparisons.{name}"):
             fits = {own: result.fits[own] for own in comparison.models}
@@ -157,17 +169,12 @@ def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> 
     for name, score in job.scores.items():
         with _step(f"scores.{name}"):
             rows = (
-                job_data.read_input(job, score.input, folder)[1] if score.input else data.everything
+                job_data.read_scored_input(job, score, folder) if score.input else data.everything
             )
-            fit, origin = (
-                result.fits[score.model],
-                ", ".join(str(folder / own) for own in (score.input or job.input).path),
-            )
-            keep(
-                name,
-                fit.predict(rows, **score.given("type", "per", "conf_level", "name", "unseen")),
-                fit.formula,
-                origin,
+            origin = ", ".join(str(folder / own) for own in (score.input or job.input).path)
+            request = Prediction(score.type, score.per, score.conf_level, score.name, score.unseen)
+            write_scores(
+                fitted[score.model], rows, request, draft / f"{name}.parquet", source=origin
             )
     if job.report:
         with _step("the report"):
@@ -175,6 +182,14 @@ def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> 
                 job, title, data, result.fits, result.frames
             )
             (draft / "report.html").write_text(page, encoding="utf-8")
+
+
+def _owner(file: Path, out: Path) -> Owner:
+    """By its path from the outputs, which stays the same when a whole project is moved."""
+    path = file.resolve()
+    with suppress(ValueError):  # On another drive.
+        path = Path(os.path.relpath(path, out.resolve()))
+    return Owner(path.as_posix(), hashlib.sha256(file.read_bytes()).hexdigest())
 
 
 def run_job(path: FilePath, out: FilePath | None = None) -> JobResult:
@@ -189,7 +204,7 @@ def run_job(path: FilePath, out: FilePath | None = None) -> JobResult:
     if job.report:
         import_module("polars_poisson.report")  # Fail now if the extra is missing.
     result = JobResult(folder / str(job.out) if out is None else Path(out))
-    with publishing(result.out, file.name) as draft:
+    with publishing(result.out, _owner(file, result.out)) as draft:
         _run(job, folder, result, draft, job.title or file.stem)
         result.files.extend(sorted(result.out / own.name for own in draft.iterdir()))
     return result

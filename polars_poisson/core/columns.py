@@ -11,7 +11,9 @@ from polars_poisson.core.errors import DataError, FormulaError, UsageError, list
 Names = str | Sequence[str] | None
 
 _TEXT = "component term variable level versus factor status family vcov message test model method"
-_WHOLE = "nobs n_dropped n_separated n_cells rank df df_residual df_null iterations k bin"
+_WHOLE = (
+    "nobs n_dropped n_separated n_cells n_clusters rank df df_residual df_null iterations k bin"
+)
 # Every output column that is not listed here holds Float64.
 DTYPES: dict[str, type[pl.DataType]] = {
     **dict.fromkeys([*_TEXT.split(), "distribution"], pl.String),
@@ -23,7 +25,7 @@ GLANCE = (
     *("nobs", "n_dropped", "n_separated", "n_cells", "rank", "df_residual", "df_null"),
     *("deviance", "null_deviance", "pearson_chi2", "dispersion", "scale", "scaled_deviance"),
     *("log_lik", "log_lik_kernel", "aic", "bic", "theta", "theta_std_error"),
-    *("converged", "iterations", "family", "vcov", "message"),
+    *("converged", "iterations", "family", "vcov", "n_clusters", "message"),
 )
 AUGMENT = (
     *("fitted", "fitted_rate", "resid_pearson", "resid_deviance"),

@@ -44,6 +44,10 @@ class UsageError(PoissonError, ValueError):
     """An option, or a job file, has a value that makes no sense."""
 
 
+class OutputError(PoissonError, OSError):
+    """An output cannot be written, as on a full disk."""
+
+
 class PoissonWarning(UserWarning):
     """Part of a result is undefined or needs care."""
 

@@ -1,9 +1,16 @@
 """How the values of a factor are labelled and ordered."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import polars as pl
+
+from polars_poisson.core.errors import DataError, listing
+
+# A Float64 tells apart any two numbers of this many digits.
+_FLOAT_DIGITS = 15
 
 
 def is_text(dtype: pl.DataType) -> bool:
@@ -12,9 +19,13 @@ def is_text(dtype: pl.DataType) -> bool:
 
 def label_expr(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     """Values as text. Equal numbers get equal labels whatever their type: 1975.0 is `1975`."""
-    if dtype.is_float() or dtype.is_decimal():
-        text = values.cast(pl.Float64 if dtype.is_decimal() else dtype).cast(pl.String)
-        return text.str.strip_suffix(".0").replace("-0", "0")
+    if dtype.is_float():
+        return values.cast(pl.String).str.strip_suffix(".0").replace("-0", "0")
+    if dtype.is_decimal():
+        exact = values.cast(pl.String).str.replace(r"(\.\d*[1-9])0+$|\.0+$", "${1}")
+        digits = exact.str.replace_all(r"^[-0.]+|\.", "").str.len_bytes()
+        as_float = label_expr(values.cast(pl.Float64), pl.Float64())
+        return pl.when(digits > _FLOAT_DIGITS).then(exact).otherwise(as_float)
     if isinstance(dtype, pl.Duration):
         return values.dt.to_string("polars")
     return values.cast(pl.String)
@@ -74,3 +85,23 @@ def level_order(values: pl.Series) -> pl.Series:
 def sorted_levels(values: pl.Series) -> pl.Series:
     distinct = values.alias("").unique()
     return distinct.gather(level_order(distinct)).alias(values.name)
+
+
+def check_paired(purpose: str, names: Sequence[str], first: pl.Series, second: pl.Series) -> None:
+    """Refuse two sides of a square table that spell their levels differently.
+
+    One side may lack a level, as a rater may never give some grade.
+    """
+    if isinstance(first.dtype, pl.Enum) and first.dtype == second.dtype:
+        return
+    sides = [dict.fromkeys(labels(side).drop_nulls()) for side in (first, second)]
+    unmatched = [[v for v in own if v not in other] for own, other in (sides, sides[::-1])]
+    spellings = Counter(level.strip().casefold() for level in sides[0] | sides[1])
+    is_respelt = any(spellings[v.strip().casefold()] > 1 for own in unmatched for v in own)
+    if all(unmatched) or is_respelt:
+        only = zip(names, unmatched, strict=True)
+        raise DataError(
+            f"{purpose} pairs levels by label, but "
+            + " and ".join(f"only {name!r} has {listing(own)}" for name, own in only if own)
+            + ". Spell them alike or, if they do differ, cast both columns to one Enum."
+        )

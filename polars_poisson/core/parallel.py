@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from importlib import import_module
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,7 +22,39 @@ WORKERS: int = pl.thread_pool_size()
 # hands back, and faults in again, the temporaries of every block.
 np.empty(30 * 2**20, np.uint8)
 _worker = threading.local()
-_pool = ThreadPoolExecutor(WORKERS, "polars_poisson", lambda: setattr(_worker, "inside", True))
+
+
+class _Threads:
+    """A pool of daemon threads. The standard one refuses work once the main thread has ended."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._started, self._lock = count, False, threading.Lock()
+        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
+
+    def _serve(self) -> None:
+        _worker.inside = True
+        while True:
+            _run(*self._tasks.get())
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        with self._lock:
+            for _ in range(0 if self._started else self._count):
+                threading.Thread(target=self._serve, name="polars_poisson", daemon=True).start()
+            self._started = True
+        future = Future[T]()
+        self._tasks.put((future, task))
+        return future
+
+
+def _run(future: Future[T], task: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+_pool = _Threads(WORKERS)
 
 
 @dataclass(frozen=True)
@@ -64,8 +97,18 @@ def each(function: Callable[[S], T], items: Sequence[S], *, parallel: bool = Tru
 
     if not parallel or min(len(items), WORKERS) < 2 or hasattr(_worker, "inside"):
         return [quietly(item) for item in items]
+
+    def on_worker(item: S) -> T:
+        with _own_thread_limit():
+            return quietly(item)
+
     with single_threaded_blas():
-        return list(_pool.map(quietly, items))
+        futures = [_pool.submit(partial(on_worker, item)) for item in items]
+        try:
+            return [future.result() for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
 
 
 def fold(kernel: Callable[[S], T], items: Sequence[S]) -> T:
@@ -79,12 +122,23 @@ def fold(kernel: Callable[[S], T], items: Sequence[S]) -> T:
 
 
 @cache
-def _controller() -> Any:
+def _libraries() -> tuple[Any, Any]:
+    """The BLAS libraries with one limit for the process, and those with one for each thread."""
     import_module("scipy.linalg")  # It brings a BLAS of its own, which must be found too.
-    return ThreadpoolController().select(user_api="blas")
+    blas = ThreadpoolController().select(user_api="blas")
+    shared, per_thread = list[str](), list[str]()
+    for own in blas.info():
+        is_local = own["internal_api"] == "mkl" or own.get("threading_layer") == "openmp"
+        (per_thread if is_local else shared).append(own["filepath"])
+    return blas.select(filepath=shared), blas.select(filepath=per_thread)
 
 
-class _BlasLimit:
+def _own_thread_limit() -> AbstractContextManager[object]:
+    per_thread = _libraries()[1]
+    return per_thread.limit(limits=1) if per_thread.lib_controllers else nullcontext()
+
+
+class _SharedLimit:
     """One limit, shared by all callers.
 
     threadpoolctl heeds only the thread that set a limit, and the last caller out may be another.
@@ -93,10 +147,10 @@ class _BlasLimit:
 
     def __init__(self) -> None:
         self._lock, self._holders, self._limit = threading.Lock(), 0, ExitStack()
-        self._keeper = ThreadPoolExecutor(1, "polars_poisson_blas")
+        self._keeper = _Threads(1)
 
     def _set(self) -> None:
-        self._limit.enter_context(_controller().limit(limits=1))
+        self._limit.enter_context(_libraries()[0].limit(limits=1))
 
     def count(self, change: int) -> None:
         with self._lock:
@@ -105,16 +159,18 @@ class _BlasLimit:
                 self._keeper.submit(self._set if change > 0 else self._limit.close).result()
 
 
-_blas = _BlasLimit()
+_blas = _SharedLimit()
 
 
 @contextmanager
 def single_threaded_blas(*, when: bool = True) -> Iterator[None]:
     """Keep BLAS from competing with our threads. The last caller out restores the setting."""
-    try:
-        if when:
-            _blas.count(1)
+    if not when:
         yield
+        return
+    try:
+        _blas.count(1)
+        with _own_thread_limit():
+            yield
     finally:
-        if when:
-            _blas.count(-1)
+        _blas.count(-1)

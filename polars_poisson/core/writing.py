@@ -1,10 +1,13 @@
 """Replacing a file so that a failure leaves the old one whole."""
 
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
+
+from polars_poisson.core.errors import OutputError
 
 
 def sync(path: Path) -> None:
@@ -12,15 +15,46 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def sync_folder(path: Path) -> None:
+    """Make renames last. Windows, and some shares, cannot open or sync a folder."""
+    with suppress(OSError):
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def inherit_mode(draft: Path, old: Path) -> None:
+    """A file that was private stays private when it is replaced."""
+    if old.exists():
+        shutil.copymode(old, draft)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure of the file system as one to write `path`."""
+    try:
+        yield
+    except OutputError:
+        raise
+    except OSError as error:
+        raise OutputError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a path to write, which takes the place of `path` once it is complete."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
-    try:
-        yield draft
-        sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{uuid4().hex[:8]}.partial")
+    with writing(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.touch(0o600 if target.exists() else 0o666)
+            yield draft
+            sync(draft)
+            inherit_mode(draft, target)
+            draft.replace(target)
+            sync_folder(target.parent)
+        finally:
+            draft.unlink(missing_ok=True)

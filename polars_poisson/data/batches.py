@@ -79,12 +79,12 @@ def selection(spec: Spec, roles: Collection[str] = EVERY_ROLE) -> Selection:
     formula = spec.formula
     nodes = [variable.source for variable in formula.variables]
     nodes += [formula.response] * ("y" in roles) + [*formula.offsets] * ("offset" in roles)
-    names = [name.value for node in nodes for name in node.names()]
     measures = {role: measure for role, measure in spec.measures.items() if role in roles}
-    names += [m for m in measures.values() if isinstance(m, str)]
+    nodes += [measure for measure in measures.values() if isinstance(measure, Node)]
+    names = [name.value for node in nodes for name in node.names()]
     names += (spec.required + spec.by) * ("required" in roles)
-    computed = (m.alias(_COMPUTED.format(r)) for r, m in measures.items() if not isinstance(m, str))
-    return Selection(tuple(dict.fromkeys(names)), tuple(computed))
+    computed = {_COMPUTED.format(r): m for r, m in measures.items() if isinstance(m, pl.Expr)}
+    return Selection(tuple(dict.fromkeys(names)), computed)
 
 
 def needed_columns(spec: Spec, roles: Collection[str] = EVERY_ROLE) -> list[str]:
@@ -110,9 +110,10 @@ class Reader:
             )
         limits = {"exposure": rules.EXPOSURE, "weights": rules.AMOUNT, "freq": rules.FREQUENCY}
         for role, measure in spec.measures.items():
-            if role in roles:
-                source = measure if isinstance(measure, str) else _COMPUTED.format(role)
-                origins = tuple(measure_columns(measure))
+            if role in roles and isinstance(measure, Node):
+                self._add(role, measure, limits[role], name=measure_name(measure))
+            elif role in roles:
+                source, origins = _COMPUTED.format(role), tuple(measure_columns(measure))
                 self.columns[role] = _Column(measure_name(measure), source, limits[role], origins)
         for node in formula.offsets if "offset" in roles else ():
             self.offsets.append(self._add(None, node, rules.OFFSET))
@@ -129,7 +130,12 @@ class Reader:
             self.columns[f"c{len(self.columns)}"] = _Column(name, name)
 
     def _add(
-        self, slot: str | None, node: Node, limits: tuple[rules.Rule, ...], coded: bool = False
+        self,
+        slot: str | None,
+        node: Node,
+        limits: tuple[rules.Rule, ...],
+        coded: bool = False,
+        name: str | None = None,
     ) -> str:
         slot, compiler = slot or f"c{len(self.columns)}", Compiler(self.schema)
         source: str | pl.Expr = node.value
@@ -144,7 +150,7 @@ class Reader:
             )
         else:
             source = compiler.typed(node)[0] if coded else compiler.number(node)
-        name = node.value if node.kind == "name" else node.text
+        name = name or (node.value if node.kind == "name" else node.text)
         origins = tuple(n.value for n in node.names())
         self.columns[slot] = _Column(name, source, limits, origins)
         for k, guard in enumerate(compiler.guards):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from polars_poisson.core.arithmetic import with_computed
 from polars_poisson.core.errors import PoissonError, check_choice
 from polars_poisson.data import rules
 from polars_poisson.data.batches import Reader
@@ -47,7 +48,7 @@ def schema(
         try:
             spec = make_spec(formula, frame.schema, family=family, measures=measures, zero=zero)
             reader = Reader(spec, frame.schema)
-            columns = reader.model_columns(frame.with_columns(reader.selection.computed))
+            columns = reader.model_columns(with_computed(frame, reader.selection.computed))
         except PoissonError as error:
             # A missing column is pandera's to report, and a wrong type belongs to one column.
             fine = rule != _USABLE_TYPE or repr(name) not in str(error)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from polars_poisson.core.arithmetic import wide_type, with_computed
 from polars_poisson.core.columns import column, require_columns, unnamed
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import sorted_levels
@@ -20,7 +21,11 @@ from polars_poisson.data.spec import Measure, measure_columns, measure_expr, mea
 from polars_poisson.formula.expressions import require_numbers
 
 MAX_CELLS = 20_000_000
-_BAD = "<bad>"
+_BAD, _BROKEN = "<bad>", "<broken>"
+
+
+def computed_type(values: pl.Expr, schema: pl.Schema) -> pl.DataType:
+    return schema_of(with_computed(pl.LazyFrame(schema=schema), {_BAD: values}))[_BAD]
 
 
 @dataclass(frozen=True)
@@ -35,14 +40,21 @@ class Amount:
     def of(cls, measure: Measure, schema: pl.Schema) -> "Amount":
         require_columns(measure_columns(measure), schema)
         name, values = measure_name(measure), measure_expr(measure)
-        dtype = (
-            schema[name]
-            if isinstance(measure, str)
-            else schema_of(pl.LazyFrame(schema=schema).select(values)).dtypes()[0]
-        )
+        dtype = schema[name] if isinstance(measure, str) else computed_type(values, schema)
         require_numbers(name, dtype)
-        wide = pl.Int64() if dtype.is_integer() or dtype == pl.Boolean else pl.Float64()
+        wide = (
+            pl.Int64()
+            if dtype == pl.Boolean
+            else wide_type(dtype)
+            if dtype.is_integer()
+            else pl.Float64()
+        )
         return cls(name, values if dtype == wide else values.cast(wide), wide)
+
+    @property
+    def summand(self) -> pl.Expr:
+        """For exact totals of whole numbers, which `Tally` then checks against 64 bits."""
+        return self.values.cast(pl.Int128) if self.dtype.is_integer() else self.values
 
     def must_be(
         self, limits: Sequence[rules.Rule], counts: pl.Expr | None = None
@@ -73,7 +85,7 @@ class Tally:
         }
         if self.required:
             values[_BAD] = pl.any_horizontal(requirement.broken for requirement in self.required)
-        rows = self._rows(rows).with_columns(**values, **self.derived)
+        rows = with_computed(self._rows(rows), {**values, **self.derived})
         totals = [
             (pl.len().cast(pl.Int64) if value is None else pl.col(f"<{k}>").sum()).alias(name)
             for k, (name, value) in enumerate(self.sums.items())
@@ -107,6 +119,18 @@ class Tally:
         assert merged is not None
         return merged
 
+    def _narrowed(self, cells: pl.DataFrame) -> pl.DataFrame:
+        """Whole numbers are summed in 128 bits, and leave in 64, as do the margins of a table."""
+        wide = [name for name in [*self.sums, *self.derived] if cells.schema[name] == pl.Int128]
+        for name in wide:
+            sizes = unnamed(cells[name]).abs()
+            if (sizes.sum() or 0) >= 2**63:
+                raise DataError(
+                    f"The totals of {name.strip('<>')!r} pass {2**63 - 1:,}, the limit of Int64. "
+                    "Cast the column to Float64."
+                )
+        return cells.with_columns(column(name).cast(pl.Int64) for name in wide) if wide else cells
+
     def query(
         self,
         source: Frame | Partitions,
@@ -116,7 +140,7 @@ class Tally:
         rows = (source.frame if isinstance(source, Partitions) else source).lazy()
 
         def finished(cells: pl.DataFrame) -> pl.DataFrame:
-            return finish(in_level_order(cells, self._keys))
+            return finish(in_level_order(self._narrowed(cells), self._keys))
 
         if isinstance(source, pl.DataFrame):
             return finished(self._of_partition(rows))
@@ -124,10 +148,10 @@ class Tally:
         empty = pl.DataFrame(schema=schema_of(grouped)).drop(_BAD, strict=False)
         if isinstance(source, Partitions):
             return empty.lazy().map_batches(
-                lambda _: finished(self._merged(source)), schema=finish(empty).schema
+                lambda _: finished(self._merged(source)), schema=finished(empty).schema
             )
         return grouped.map_batches(
-            lambda cells: finished(self._checked(rows, cells)), schema=finish(empty).schema
+            lambda cells: finished(self._checked(rows, cells)), schema=finished(empty).schema
         )
 
 
@@ -138,7 +162,8 @@ def report_failures(rows: pl.LazyFrame, required: Sequence[rules.Requirement]) -
     """
     found = rules.Failures()
     for requirement in required:
-        marked = rows.with_columns(requirement.values.alias(_BAD)).filter(requirement.broken)
+        marks = {_BAD: requirement.values, _BROKEN: requirement.broken}
+        marked = with_computed(rows, marks).filter(_BROKEN)
         if count := collect(marked.select(pl.len())).item():
             examples = collect(marked.select(_BAD).head(100)).to_series()
             found += rules.Failures.of(requirement, count, examples)

@@ -21,15 +21,16 @@ from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import fold, listed, single_threaded_blas
-from polars_poisson.data.batches import Batch, Reader
+from polars_poisson.data.batches import Batch, Reader, needed_columns
 from polars_poisson.data.encoder import encode
 from polars_poisson.data.factors import join_factors
 from polars_poisson.data.learning import check_levels, check_width, learn
 from polars_poisson.data.rules import Failures
-from polars_poisson.data.sources import InMemory, Input, Partitions
+from polars_poisson.data.sources import InMemory, Input, Partitions, collect, narrowed
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.survey import Survey, survey
 from polars_poisson.data.totals import LevelTotals, imprint, level_totals, same_imprint
+from polars_poisson.formula.centring import centred, uncentred
 from polars_poisson.formula.encoding import Encoding, Learnt
 from polars_poisson.formula.terms import Variable, factor_of
 
@@ -113,6 +114,10 @@ class Passes:
             "again."
         )
 
+    def without_unused(self, *also: str) -> "Passes":
+        """The same rows, with only the columns that the model reads."""
+        return replace(self, input=narrowed(self.input, [*needed_columns(self.spec), *also]))
+
     def verify(self, *names: str) -> None:
         """Check that the rows are unchanged, and that each has a value in the named columns."""
         if names or self.survey.imprint is not None:
@@ -174,9 +179,28 @@ class Dataset:
             return Resident([encode(encoding, self.cells)])
         return self._read(encoding or self.encoding, once=False)
 
+    def uncentred(self) -> "Dataset":
+        """The same data in the formula's own columns, for models that lack some margins."""
+        encoding = uncentred(self.encoding)
+        source = self.held and self.source(encoding)
+        return replace(
+            self, encoding=encoding, held=source if isinstance(source, Resident) else None
+        )
+
     def rows(self, *, once: bool = True) -> Source:
         """The observations. `once` says that one pass is enough, so none need be kept."""
         return self.held if self.held and not self.has_totals else self._read(self.encoding, once)
+
+    def some_rows(self, count: int) -> Source:
+        """About `count` observations: from all over a DataFrame, or from the start of a scan."""
+        source, stride = self.passes.input, self.survey.read // count
+        if stride < 2 and (isinstance(source, InMemory) or not self.has_totals):
+            return self.rows()
+        reader = Reader(self.spec, source.schema)
+        rows = reader.selection.of(source.frame.lazy())
+        rows = rows.gather_every(stride) if isinstance(source, InMemory) else rows.head(count)
+        batch = reader(collect(rows)).batch
+        return Resident([encode(self.encoding, batch)]) if batch else self.rows()
 
     def _extra(self, encoding: Encoding) -> tuple[Variable, ...]:
         own = {(variable.source, variable.reads_levels) for variable in self.encoding.variables}
@@ -226,6 +250,9 @@ def prepare(
     check_levels(spec, levels, found.totals.nobs)
     encoding, totals = learn(spec, levels, over_batches)
     check_width(encoding)
+    if found.ends and found.ends.are_far.any():
+        numbers = dict.fromkeys(v.source.text for v in spec.formula.variables if not v.reads_levels)
+        encoding = centred(encoding, found.ends.centres(list(numbers)))
     blocks = Resident([encode(encoding, batch) for batch in pile.batches]) if pile.batches else None
     cells = pile.batches[0] if pile.has_cells else None
     held = blocks if cells or isinstance(source, InMemory) else None

@@ -14,30 +14,26 @@ from polars_poisson.data.rules import EXAMPLES, Failures
 from polars_poisson.formula.bases import Basis
 from polars_poisson.formula.encoding import Encoding, Learnt
 
-UNSEEN_ADVICE = "Pass unseen='null' to get null for such rows."
 
-
-def _recoded(learnt: Learnt, batch: Batch, strict: bool) -> tuple[Array, Array | None]:
-    """Each row's level, and which rows have none."""
+def _recoded(learnt: Learnt, batch: Batch) -> tuple[Array, Array | None, Failures]:
+    """Each row's level, which rows have none, and the report of those."""
     codes, values = batch.factor(learnt.variable.source.text)
-    places, unseen = learnt.positions(labels(values)), None
+    places, unseen, report = learnt.positions(labels(values)), None, Failures()
     if (places < 0).any() and (missing := (places < 0).take(codes)).any():
+        names = labels(values.gather(np.unique(codes[missing])[:EXAMPLES])).to_list()
         unseen = missing
-        if strict:
-            names = labels(values.gather(np.unique(codes[missing]))).to_list()
-            report = Failures(
-                {
-                    (learnt.variable.name, "a level that the fit saw"): (
-                        int(missing.sum()),
-                        names[:EXAMPLES],
-                        UNSEEN_ADVICE,
-                    )
-                }
-            )
-            report.raise_if_any()
+        report = unseen_rows(
+            learnt.variable.name, "a level that the fit saw", int(missing.sum()), names
+        )
     if (places == np.arange(len(places)))[places >= 0].all() and unseen is None:
-        return codes, None
-    return np.maximum(places, 0).astype(code_type(int(places.max()) + 1)).take(codes), unseen
+        return codes, None, report
+    recoded = np.maximum(places, 0).astype(code_type(int(places.max()) + 1)).take(codes)
+    return recoded, unseen, report
+
+
+def unseen_rows(name: str, rule: str, count: int, examples: list[str], why: str = "") -> Failures:
+    advice = f"{why} Pass unseen='null' to get null for such rows.".strip()
+    return Failures({(name, rule): (count, examples[:EXAMPLES], advice)})
 
 
 def _expanded(basis: Basis, x: Array) -> list[Array]:
@@ -52,29 +48,30 @@ def _expanded(basis: Basis, x: Array) -> list[Array]:
     return columns
 
 
-def encode_known(encoding: Encoding, batch: Batch, *, strict: bool) -> tuple[Block, Array | None]:
-    """The block, and which of its rows hold a level that the encoding lacks."""
-    codes, values, unseen = [], [], None
+def encode_known(encoding: Encoding, batch: Batch) -> tuple[Block, Array | None, Failures]:
+    """The block, which of its rows hold a level that the encoding lacks, and their report."""
+    codes, values, unseen, report = [], [], None, Failures()
     for learnt in encoding.learnt:
         if learnt.variable.reads_levels:
-            level, missing = _recoded(learnt, batch, strict)
+            level, missing, own = _recoded(learnt, batch)
             if missing is not None:
+                report += own
                 unseen = missing if unseen is None else unseen | missing
-            if learnt.is_factor:
+            if learnt.scores is None:
                 codes.append(level)
             else:
-                values.append(level + 1.0)
+                values.append(learnt.scores.take(level))
         else:
             x = batch.number(learnt.variable.source.text)
             values += [x] if learnt.basis is None else _expanded(learnt.basis, x)
-    return replace(batch.block, codes=tuple(codes), values=tuple(values)), unseen
+    return replace(batch.block, codes=tuple(codes), values=tuple(values)), unseen, report
 
 
 def encode(encoding: Encoding, batch: Batch) -> Block:
     """Encode rows of the data that the encoding was learnt from."""
-    try:
-        return encode_known(encoding, batch, strict=True)[0]
-    except DataError as error:
+    block, _, report = encode_known(encoding, batch)
+    if report:
         raise DataError(
-            f"{listing(error.failures['column'])} has levels that the fit did not see."
-        ) from None
+            f"{listing(name for name, _ in report.found)} has levels that the fit did not see."
+        )
+    return block

@@ -1,26 +1,28 @@
 """Learning an encoding from the data: the order of levels, and the constants of bases."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from polars_poisson.core.blocks import Array, Scatter, floats
 from polars_poisson.core.errors import DataError, FormulaError, listing, suggestion
-from polars_poisson.core.levels import labels, level_order
+from polars_poisson.core.levels import check_paired, is_text, labels, level_order
 from polars_poisson.data.batches import Batch
 from polars_poisson.data.spec import LARGEST, Spec
 from polars_poisson.data.totals import LevelTotals
 from polars_poisson.formula.bases import Basis, NaturalSpline, Polynomial
 from polars_poisson.formula.encoding import Encoding, Learnt
 from polars_poisson.formula.expressions import OFF_DIAGONAL
-from polars_poisson.formula.terms import Variable
+from polars_poisson.formula.terms import Formula, Variable
 
 MAX_COLUMNS = 8_000
 # A factor with more levels than this, and about a level per row, is taken for an id.
 _ID_LEVELS = 250
+_NUMBERED = r"^\s*[<>≤≥]?=?\s*[0-9]"
 _DIGIT_BITS, _SORTABLE_ROWS = 16, 30_000
 
 Fold = Callable[[Callable[[Batch], Any]], Any]
@@ -50,9 +52,33 @@ def ordered_levels(spec: Spec, variable: Variable, totals: LevelTotals) -> Level
     return totals.take(np.array(at))
 
 
+def _scores(spec: Spec, variable: Variable, dtype: pl.DataType, levels: pl.Series) -> Array:
+    """Numbers score as themselves, and anything else by its place in an order that it has."""
+    key, numbers = variable.source.text, levels.cast(pl.Float64, strict=False)
+    order = spec.levels.get(key, dtype.categories.to_list() if isinstance(dtype, pl.Enum) else None)
+    if dtype.is_numeric() or (order is None and numbers.is_finite().fill_null(False).all()):
+        return numbers.to_numpy()
+    if order is None and is_text(dtype) and not levels.str.contains(_NUMBERED).all():
+        raise DataError(
+            f"{variable.name} needs an order, and the labels {listing(levels)} have none. "
+            f"Pass levels={{{variable.columns[0]!r}: [...]}} from low to high, or make it an Enum."
+        )
+    ranks = {level: k + 1.0 for k, level in enumerate(dict.fromkeys(order or levels))}
+    return np.array([ranks[level] for level in levels])
+
+
+def check_square(formula: Formula, levels: Mapping[str, pl.Series]) -> None:
+    """The sides of `diag` and `symm` must share their labels. `levels` is by source text."""
+    for call in (variable.source for variable in formula.variables):
+        names = [arg.text for arg in call.args]
+        if call.kind == "call" and call.value in ("diag", "symm") and set(names) <= set(levels):
+            check_paired(call.text, names, levels[names[0]], levels[names[1]])
+
+
 def check_levels(spec: Spec, levels: dict[str, LevelTotals], nobs: float) -> None:
     """Refuse factors that cannot be meant, before their levels are even sorted."""
     formula = spec.formula
+    check_square(formula, {key: totals.values for key, totals in levels.items()})
     in_terms = {i for part in formula.parts for term in part.terms for i in term}
     for variable in (formula.variables[i] for i in sorted(in_terms)):
         if variable.kind != "factor":
@@ -62,9 +88,10 @@ def check_levels(spec: Spec, levels: dict[str, LevelTotals], nobs: float) -> Non
             only = labels(values)[0]
             raise DataError(f"The factor {name!r} has only one level, {only!r}. Leave it out.")
         if size > MAX_COLUMNS or (size > max(_ID_LEVELS, 0.9 * nobs) and not spec.is_table):
+            family = "" if spec.sums_suffice else " with family='poisson'"
             raise DataError(
                 f"The factor {name!r} has {size:,} levels in {nobs:,.0f} rows, like an id. "
-                f"Leave it out, or absorb it after '|': y ~ x | {name}."
+                f"Leave it out, or absorb it after '|'{family}: y ~ x | {variable.source.text}."
             )
 
 
@@ -83,8 +110,12 @@ def learn(
     learnt, totals = [], []
     for variable in spec.formula.variables:
         if variable.reads_levels:
-            ordered = ordered_levels(spec, variable, levels[variable.source.text])
-            learnt.append(Learnt(variable, ordered.values))
+            found = levels[variable.source.text]
+            ordered = ordered_levels(spec, variable, found)
+            scores = None
+            if variable.kind == "score":
+                scores = _scores(spec, variable, found.values.dtype, ordered.values)
+            learnt.append(Learnt(variable, ordered.values, scores=scores))
             totals += [ordered] * (variable.kind == "factor")
         else:
             learnt.append(

@@ -63,10 +63,15 @@ COUNT = (
         "For any other non-negative response, use family='quasipoisson'."
     ),
 )
-FREQUENCY = (*AMOUNT, whole("freq counts rows; for other weights, use weights= in a model."))
+FREQUENCY = (*AMOUNT, whole("freq counts identical rows, which a survey weight does not."))
 EXPOSURE = (
     *AMOUNT,
-    Rule("positive where there are events", _events_in_no_time, "Events need time at risk."),
+    Rule(
+        "positive where there are events",
+        _events_in_no_time,
+        "Events need time at risk. Give those rows a short time, such as half a day, with "
+        "pl.col(...).replace(0, ...); before person_time, move their exit that much later.",
+    ),
 )
 OFFSET = (
     FINITE,
@@ -126,15 +131,27 @@ class Failures:
         return cls({key: (count, examples.to_list(), requirement.rule.advice)})
 
     def raise_if_any(self) -> None:
-        if not self.found:
-            return
+        if self.found:
+            raise self.error()
+
+    def error(self, *, is_whole: bool = True) -> "RuleError":
+        """Unless `is_whole`, the counts are those of one batch."""
+        bound = "" if is_whole else "at least "
         lines = [
-            f"{name!r} breaks the rule {rule!r} in {count:,} row{'s' * (count > 1)}, "
+            f"{name!r} breaks the rule {rule!r} in {bound}{count:,} row{'s' * (count > 1)}, "
             f"with {printable(', '.join(examples))}. {advice}".strip()
             for (name, rule), (count, examples, advice) in self.found.items()
         ]
         rows = [(*key, count, examples) for key, (count, examples, _) in self.found.items()]
-        raise DataError("\n".join(lines), pl.DataFrame(rows, FAILURE_SCHEMA, orient="row"))
+        error = RuleError("\n".join(lines), pl.DataFrame(rows, FAILURE_SCHEMA, orient="row"))
+        error.found = self
+        return error
+
+
+class RuleError(DataError):
+    """Keeps what was `found`, so that the failures of several batches can be added up."""
+
+    found: Failures
 
 
 def failures(frame: pl.DataFrame, required: Iterable[Requirement]) -> Failures:

@@ -1,10 +1,11 @@
 """The user's data, in memory, as a scan or in partitions, behind one way to fold over it."""
 
+import multiprocessing
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,9 +14,10 @@ from uuid import uuid4
 
 import polars as pl
 
+from polars_poisson.core.arithmetic import with_computed
 from polars_poisson.core.blocks import even_slices
 from polars_poisson.core.columns import column
-from polars_poisson.core.errors import DataError, UsageError, listing
+from polars_poisson.core.errors import DataError, UsageError, listing, warn
 from polars_poisson.core.parallel import merge_all, single_threaded_blas
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.files.options import ReadOptions
@@ -42,6 +44,7 @@ Data = Frame | ArrowData | FilePath | Sequence[FilePath | Frame]
 _RESIDENT_BATCH_ROWS = 8_000_000
 _SCAN_BATCH_VALUES = 8_000_000
 _TASKS_IN_FLIGHT = 1_024
+_PATIENCE_SECONDS = 20
 
 
 def _is_paths(data: object) -> bool:
@@ -49,14 +52,16 @@ def _is_paths(data: object) -> bool:
     return bool(items) and all(isinstance(item, str | PathLike) for item in items)
 
 
-def as_frame(data: Any, used: Collection[str] | None = None) -> Frame:
+def as_frame(
+    data: Any, used: Collection[str] | None = None, options: Mapping[str, Any] | None = None
+) -> Frame:
     """Frames stay as they are, Arrow data becomes a DataFrame and paths a LazyFrame."""
     if isinstance(data, Frame):
         return data
     if isinstance(data, str) and "://" in data:
         return pl.scan_parquet(data)
     if _is_paths(data):
-        return scan_files(find_files(data), ReadOptions(), used)
+        return scan_files(find_files(data), ReadOptions(**options or {}), used)
     if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
         return pl.DataFrame(data)
     if isinstance(data, list | tuple) and data:
@@ -86,11 +91,11 @@ class Selection:
     """What a pass reads: columns by name, and expressions that may look at whole columns."""
 
     names: tuple[str, ...]
-    computed: tuple[pl.Expr, ...] = ()
+    computed: Mapping[str, pl.Expr] = field(default_factory=dict)
 
-    @property
-    def exprs(self) -> list[pl.Expr]:
-        return [*map(column, self.names), *self.computed]
+    def of(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        names = [*self.names, *self.computed]
+        return with_computed(frame, self.computed).select(map(column, names))
 
 
 class _Watched:
@@ -115,7 +120,7 @@ class InMemory(_Watched):
 
     def whole(self, selection: Selection) -> pl.DataFrame:
         with reading():
-            return self.frame.with_columns(selection.computed) if selection.computed else self.frame
+            return with_computed(self.frame, selection.computed)
 
     def batches(self, selection: Selection) -> list[pl.DataFrame]:
         frame = self.whole(selection)
@@ -136,7 +141,7 @@ class Scan(_Watched):
         self.frame, self.files, self.schema = frame, files, schema_of(frame)
 
     def batches(self, selection: Selection) -> Iterator[pl.DataFrame]:
-        query = self.frame.select(selection.exprs)
+        query = selection.of(self.frame)
         width = len(selection.names) + len(selection.computed)
         size = min(max(_SCAN_BATCH_VALUES // width, 32_768), 1_000_000)
         try:
@@ -187,10 +192,29 @@ def _fold_scan(selection: Selection, kernel: Callable[[pl.DataFrame], T], frame:
     return merge_all(map(kernel, Scan(frame).batches(selection)))
 
 
+def _is_forked() -> bool:
+    is_child = multiprocessing.parent_process() is not None
+    return is_child and multiprocessing.get_start_method(allow_none=True) == "fork"
+
+
+def _check_workers(executor: Executor) -> None:
+    answer = executor.submit(_is_forked)
+    try:
+        answer.result(_PATIENCE_SECONDS)
+    except TimeoutError:  # A cluster that scales up from nothing may still answer.
+        warn("The executor has not started a task yet. Has it any free workers?")
+    if answer.result():
+        raise UsageError(
+            "The executor's workers are forked, and Polars hangs in a forked process. Use "
+            "ProcessPoolExecutor(mp_context=multiprocessing.get_context('spawn'))."
+        )
+
+
 class Partitions(_Watched):
     """Files or frames that an executor's workers read for themselves."""
 
     def __init__(self, data: Any, executor: Executor) -> None:
+        _check_workers(executor)
         self.executor, self.partitions = executor, []
         for k, item in enumerate(data if isinstance(data, list | tuple) else [data]):
             if _is_paths(item) and "://" not in str(item):
@@ -265,3 +289,11 @@ def open_input(
     return Scan(
         frame, [path for path in find_files(data) if is_binary(path)] if local else (), plan
     )
+
+
+def narrowed(source: Input, names: Sequence[str]) -> Input:
+    """A source that holds no other columns. A scan of files holds none to begin with."""
+    frame = source.frame.select(map(column, dict.fromkeys(names)))
+    if isinstance(frame, pl.LazyFrame) and "SCAN" in frame.explain(optimized=False):
+        return source if isinstance(source, Scan) else Scan(frame)
+    return InMemory(collect(frame))

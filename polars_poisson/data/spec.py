@@ -1,6 +1,6 @@
 """A checked call: the formula, and which columns play which part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,37 +9,60 @@ import polars as pl
 from polars_poisson.core.columns import column, require_columns
 from polars_poisson.core.errors import FormulaError, UsageError, check_choice, suggestion
 from polars_poisson.core.levels import label
-from polars_poisson.formula.syntax import parse_expression, parse_formula
+from polars_poisson.formula.from_polars import as_arithmetic
+from polars_poisson.formula.syntax import Node, parse_expression, parse_formula
 from polars_poisson.formula.terms import Formula, Variable, read_formula
 
 Measure = str | pl.Expr
+# In a spec, a measure is a piece of formula wherever it can be, so that it can be saved.
+ModelMeasure = Node | pl.Expr
 Reference = Mapping[str, Any] | str | None
 
 FAMILIES = ("poisson", "quasipoisson", "negbin", "zip")
 LARGEST = "largest"
+NO_RATE = (
+    "A rate needs to know the exposure, and the model has several offsets. Fit it with the time "
+    "at risk as exposure=, in place of its offset()."
+)
 
 
-def measure_columns(*measures: Measure | None) -> list[str]:
+def measure_columns(*measures: Measure | Node | None) -> list[str]:
     for measure in measures:
-        if not isinstance(measure, str | pl.Expr | None):
+        if not isinstance(measure, str | pl.Expr | Node | None):
             raise UsageError(
                 f"Expected a column name or a Polars expression, not {type(measure).__name__}. "
                 "For a constant, use pl.lit(...)."
             )
         if isinstance(measure, pl.Expr) and measure.meta.has_multiple_outputs():
             raise UsageError(f"An expression must give one column, and {measure} may give several.")
-    found = ([m] if isinstance(m, str) else m.meta.root_names() for m in measures if m is not None)
-    return [name for names in found for name in names]
+    return [name for measure in measures if measure is not None for name in _roots(measure)]
 
 
-def measure_name(measure: Measure) -> str:
+def _roots(measure: Measure | Node) -> list[str]:
+    if isinstance(measure, Node):
+        return [name.value for name in measure.names()]
+    return [measure] if isinstance(measure, str) else measure.meta.root_names()
+
+
+def measure_name(measure: Measure | Node) -> str:
+    constant = measure.text if isinstance(measure, Node) else measure
+    return ", ".join(dict.fromkeys(_roots(measure))) or str(constant)
+
+
+def _for_model(measure: Measure, schema: pl.Schema) -> ModelMeasure:
     if isinstance(measure, str):
-        return measure
-    return ", ".join(dict.fromkeys(measure.meta.root_names())) or str(measure)
+        return Node("name", measure)
+    return as_arithmetic(measure, schema) or measure
 
 
 def measure_expr(measure: Measure) -> pl.Expr:
     return column(measure) if isinstance(measure, str) else measure
+
+
+def cluster_columns(ways: Sequence[str], known: Collection[str] = ()) -> tuple[str, ...]:
+    """The columns behind `cluster=`, where `a:b` is a combination unless it is a `known` name."""
+    names = ([way] if way in known else map(str.strip, way.split(":")) for way in ways)
+    return tuple(dict.fromkeys(name for own in names for name in own))
 
 
 def formula_columns(formula: str, zero: str | None = None) -> list[str]:
@@ -54,7 +77,7 @@ class Spec:
 
     formula: Formula
     family: str = "poisson"
-    measures: Mapping[str, Measure] = field(default_factory=dict)
+    measures: Mapping[str, ModelMeasure] = field(default_factory=dict)
     zero: str | None = None
     required: tuple[str, ...] = ()
     reference: Mapping[str, str] = field(default_factory=dict)
@@ -70,6 +93,15 @@ class Spec:
     @property
     def has_exposure(self) -> bool:
         return "exposure" in self.measures or bool(self.formula.offsets)
+
+    @property
+    def has_rate(self) -> bool:
+        """A lone offset is the exposure. Of several, only the user knows which is."""
+        return "exposure" in self.measures or len(self.formula.offsets) < 2
+
+    def require_rate(self) -> None:
+        if not self.has_rate:
+            raise UsageError(NO_RATE)
 
     def check_applies_to_new_rows(self) -> None:
         exposure = self.measures.get("exposure")
@@ -106,6 +138,7 @@ def make_spec(
     ):
         raise UsageError("levels= is a mapping such as {'size': ['small', 'large']}.")
     given = {role: measure for role, measure in measures.items() if measure is not None}
+    required = cluster_columns(required, schema)
     reserved = [*measure_columns(*given.values()), *required, *by]
     require_columns(reserved, schema)
     named = {**(levels or {}), **(reference if isinstance(reference, Mapping) else {})}
@@ -114,7 +147,15 @@ def make_spec(
         formula, schema, zero=zero, factors=schema if is_table else named, reserved=reserved
     )
     if parsed.parts[0].absorbed and family in ("negbin", "zip"):
-        raise UsageError(f"Absorbed factors (after '|') are not supported with family={family!r}.")
+        others = " + ".join(parsed.variables[i].source.text for i in parsed.parts[0].absorbed)
+        fix = (
+            f"For the zero part, which R's pscl puts there, pass zero={'~ ' + others!r}."
+            if family == "zip"
+            else "Make them terms, or use family='poisson' with vcov='HC1'."
+        )
+        raise UsageError(
+            f"Absorbed factors (after '|') are not supported with family={family!r}. {fix}"
+        )
     coded = [variable for variable in parsed.variables if variable.reads_levels]
 
     def keys(name: str) -> list[str]:
@@ -129,4 +170,5 @@ def make_spec(
     else:
         first = {key: label(v) for name, v in (reference or {}).items() for key in keys(name)}
     order = {key: list(map(label, v)) for name, v in (levels or {}).items() for key in keys(name)}
-    return Spec(parsed, family, given, zero, required, first, order, is_table, by)
+    own = {role: _for_model(measure, schema) for role, measure in given.items()}
+    return Spec(parsed, family, own, zero, required, first, order, is_table, by)

@@ -17,7 +17,7 @@ from polars_poisson.data.cells import as_cells, to_cells, would_shrink
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.sources import InMemory, Input, Partitions, Selection
 from polars_poisson.data.spec import Spec
-from polars_poisson.data.totals import LevelTotals, Totals, imprint, level_totals, row_totals
+from polars_poisson.data.totals import Ends, LevelTotals, Totals, imprint, level_totals, row_totals
 
 MEMORY_BUDGET = 400_000_000
 
@@ -64,12 +64,10 @@ class Pile:
 
 @dataclass(frozen=True)
 class Survey:
-    """`gaps` are the count, sum and sum of squares of the positions of the dropped rows."""
-
     read: int
     dropped: Counter[str]
     failures: Failures
-    gaps: tuple[int, int, int] = (0, 0, 0)
+    ends: Ends | None = None
     sums: Any = None
     imprint: Array | None = None
     row_bytes: int = 0
@@ -84,13 +82,6 @@ class Survey:
         return self.read - self.dropped.total()
 
     def __add__(self, other: "Survey") -> "Survey":
-        count, first, second = other.gaps
-        shifted = (
-            count,
-            first + count * self.read,
-            second + self.read * (2 * first + count * self.read),
-        )
-        other = replace(other, gaps=shifted)
         return Survey(
             *(merge(getattr(self, f), getattr(other, f)) for f in self.__dataclass_fields__)
         )
@@ -99,15 +90,9 @@ class Survey:
 def _survey_batch(
     reader: Reader, spec: Spec, empty: Pile | None, may_change: bool, frame: pl.DataFrame
 ) -> Survey:
-    batch, kept, dropped, failures = reading = reader(frame)
-    at = np.zeros(0, np.int64) if kept is None else np.flatnonzero(~kept)
-    gaps = (
-        len(at),
-        int(at.sum()),
-        sum(int(part @ part) for part in np.array_split(at, 1 + len(at) // 50_000)),
-    )
+    batch, _, dropped, failures = reading = reader(frame)
     if batch is None:
-        return Survey(frame.height, dropped, failures, gaps)
+        return Survey(frame.height, dropped, failures)
     block = batch.block
     sums = fold(partial(row_totals, spec.family != "quasipoisson"), block.split(2 * BLOCK_ROWS))
     # One full batch of a scan is likely to be followed by many more.
@@ -117,7 +102,7 @@ def _survey_batch(
     pile = empty and replace(empty, batches=(batch,), has_cells=shrinks)
     shape = len(batch.levels), len(batch.numbers)
     mark = imprint(batch, *shape, reading.key_sums(spec, frame)) if may_change else None
-    return Survey(frame.height, dropped, failures, gaps, sums, mark, block.nbytes, pile)
+    return Survey(frame.height, dropped, failures, Ends.of(block), sums, mark, block.nbytes, pile)
 
 
 def _sums_only(kernel: Any, frame: pl.DataFrame) -> Survey:
@@ -162,7 +147,8 @@ def survey(source: Input, specs: Sequence[Spec], budget: float | None) -> list[S
         kernels.append(partial(_sums_only, kernel) if isinstance(source, Partitions) else kernel)
     names = dict.fromkeys(name for reader in readers for name in reader.selection.names)
     selection = Selection(
-        tuple(names), tuple(e for reader in readers for e in reader.selection.computed)
+        tuple(names),
+        {name: e for reader in readers for name, e in reader.selection.computed.items()},
     )
     return list(map(_concluded, source.fold(selection, partial(_survey_each, kernels))))
 

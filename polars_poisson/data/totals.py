@@ -1,5 +1,6 @@
 """Sums over rows that no coefficient enters: likelihood constants, level totals, an imprint."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from polars_poisson.data.factors import unify
 from polars_poisson.solver.families import saturated_terms
 
 _TABLED_COUNTS = 2_048
+# A number this many times its own range from zero is nearly collinear with a constant.
+_FAR = 20
 
 
 class Totals(NamedTuple):
@@ -131,3 +134,32 @@ def imprint(batch: Batch, factors: int, numbers: int, keys: list[float]) -> Arra
 
 def same_imprint(first: Array, second: Array | None) -> bool:
     return second is not None and bool((np.abs(first - second)[0] <= 1e-11 * first[1]).all())
+
+
+@dataclass(frozen=True)
+class Ends:
+    """The least and greatest value of each number, wherever they could show it far from zero."""
+
+    low: Array
+    high: Array
+
+    @classmethod
+    def of(cls, block: Block) -> "Ends":
+        head = np.array([x[:16] for x in block.values] or np.zeros((0, 1)), float)
+        ends = cls(head.min(axis=1), head.max(axis=1))
+        for k in np.flatnonzero(ends.are_far):
+            ends.low[k], ends.high[k] = block.values[k].min(), block.values[k].max()
+        return ends
+
+    def __add__(self, other: "Ends") -> "Ends":
+        return Ends(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
+
+    @property
+    def are_far(self) -> Array:
+        far: Array = (self.high - self.low) * _FAR < np.abs(self.low)
+        return far
+
+    def centres(self, names: Sequence[str]) -> dict[str, float]:
+        """Values this close together lose no digit when their centre is subtracted."""
+        chosen = np.flatnonzero(self.are_far & (self.high > self.low))
+        return {names[k]: float(self.low[k] / 2 + self.high[k] / 2) for k in chosen.tolist()}

@@ -71,4 +71,14 @@ class NaturalSpline:
         return columns
 
 
-Basis = Polynomial | NaturalSpline
+@dataclass(frozen=True)
+class Centred:
+    """A number less a value in its range. See `formula/centring.py`."""
+
+    centre: float
+
+    def __call__(self, x: Array) -> list[Array]:
+        return [floats(x) - self.centre]
+
+
+Basis = Polynomial | NaturalSpline | Centred

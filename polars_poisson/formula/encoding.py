@@ -19,11 +19,15 @@ INTERCEPT = "(Intercept)"
 
 @dataclass(frozen=True, eq=False)
 class Learnt:
-    """A variable with its levels (as labels, reference first) or its basis."""
+    """A variable with its levels (as labels, reference first) or its basis.
+
+    `scores` holds the number that stands for each level of a `score()`.
+    """
 
     variable: Variable
     levels: pl.Series | None = None
     basis: Basis | None = None
+    scores: Array | None = None
 
     @property
     def is_factor(self) -> bool:

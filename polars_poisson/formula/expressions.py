@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +11,7 @@ import polars as pl
 from polars_poisson.core.columns import column
 from polars_poisson.core.errors import DataError, suggestion
 from polars_poisson.core.levels import is_text, label_expr, natural_key
+from polars_poisson.formula.comparisons import Side, comparable
 from polars_poisson.formula.syntax import COMPARISONS, Node, number_text
 
 Schema = Mapping[str, pl.DataType]
@@ -21,6 +23,19 @@ WHOLE_TERM_FUNCTIONS = ("offset", "scale", "poly", "ns", "score")
 
 _ELEMENTWISE = ("log", "log1p", "log10", "sqrt", "exp", "abs", "floor")
 _FUNCTIONS = (*_ELEMENTWISE, "I", "C", "factor", "clip", "cut", "diag", "symm")
+_REPLACEMENTS = {
+    **dict.fromkeys(
+        ("bs", "cr", "cs", "rcs", "s", "spline", "pspline"), "For a curve, write ns(x, 4)."
+    ),
+    **dict.fromkeys(
+        ("lag", "lead", "shift", "diff"),
+        "Make the column first, on rows sorted by time: "
+        "with_columns(earlier=pl.col('x').shift(1)), with .over('id') for a panel.",
+    ),
+    "relevel": "Pass reference={'column': 'level'}.",
+    "ln": "Write log(x).",
+    "log2": "Write I(log(x) / log(2)).",
+}
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv},
     **{"^": operator.pow, "%%": operator.mod, "%/%": operator.floordiv},
@@ -44,6 +59,8 @@ def arguments(call: Node, *names: str, optional: int = 0) -> dict[str, Node]:
 
 
 def constant(node: Node) -> float:
+    if node.kind == "group":
+        return constant(node.args[0])
     if node.kind == "prefix" and node.value != "!":
         return constant(node.args[0]) * (-1 if node.value == "-" else 1)
     if node.kind != "number":
@@ -145,20 +162,39 @@ class Compiler:
             result = _OPERATORS[op](result, other)
         return result, pl.Boolean() if logical else pl.Float64()
 
+    def _side(self, node: Node) -> Side:
+        expr, dtype = self.factor(node)
+        return Side(node, expr, pl.Float32() if self._is_single(node) else dtype)
+
+    def _is_single(self, node: Node) -> bool:
+        """Whether the values are those of a Float32 column, but for their signs."""
+        if node.kind == "name":
+            return self.dtype(node) == pl.Float32
+        keeps_digits = node.kind == "group" or node.value in ("I", "abs", "-", "+")
+        return keeps_digits and len(node.args) == 1 and self._is_single(node.args[0])
+
     def _comparison(self, node: Node) -> pl.Expr:
         if len(node.args) > 2:
             raise node.error("Join two comparisons with '&'.")
-        sides = [self.factor(arg) for arg in node.args]
-        numeric = [dtype.is_numeric() or dtype == pl.Boolean for _, dtype in sides]
-        dated = any(dtype.is_temporal() for _, dtype in sides)
-        if all(numeric):
-            left, right = (expr.cast(pl.Float64) for expr, _ in sides)
-        elif not any(numeric) and (dated or node.operators[0] in ("==", "!=")):
-            left, right = (label_expr(*side) for side in sides)
-        else:
-            raise node.error("Compare numbers with numbers, or test text with == or !=.")
-        compared: pl.Expr = _OPERATORS[node.operators[0]](left, right)
+        op = node.operators[0]
+        left, right = map(self._side, node.args)
+        compared: pl.Expr = _OPERATORS[op](*comparable(left, right, ordered=op not in ("==", "!=")))
         return compared
+
+    def _cut(self, node: Node) -> Typed:
+        found = arguments(node, "x", "breaks")
+        values, breaks = self._guarded(found["x"]), increasing(found["breaks"])
+        bands = pl.Enum(names := band_labels([number_text(edge) for edge in breaks]))
+        precision = pl.Float32 if self._is_single(found["x"]) else pl.Float64
+        edges = pl.Series(breaks, dtype=precision).to_list()
+        band = pl.sum_horizontal((values >= edge for edge in edges), ignore_nulls=False)
+        return pl.lit(pl.Series(names, dtype=bands)).gather(band), bands
+
+    def _as_numeric(self, node: Node) -> pl.Expr:
+        expr, dtype = self.typed(node)
+        if not isinstance(dtype, pl.String | pl.Duration | pl.Datetime):
+            require_numbers(node.text, dtype)
+        return expr.cast(pl.Float64)
 
     def _call(self, node: Node) -> Typed:
         name = node.value
@@ -173,17 +209,16 @@ class Compiler:
                 raise node.error("The lower limit of clip is above the upper one.")
             return self.number(found["x"]).clip(low, high), pl.Float64()
         if name == "cut":
-            found = arguments(node, "x", "breaks")
-            values, breaks = self._guarded(found["x"]), increasing(found["breaks"])
-            bands = pl.Enum(names := band_labels([number_text(edge) for edge in breaks]))
-            band = pl.sum_horizontal((values >= edge for edge in breaks), ignore_nulls=False)
-            return pl.lit(pl.Series(names, dtype=bands)).gather(band), bands
+            return self._cut(node)
+        if name == "as.numeric":
+            return self._as_numeric(arguments(node, "x")["x"]), pl.Float64()
         if name in ("diag", "symm"):
             return self._square(node)
         if name in (*WHOLE_TERM_FUNCTIONS, "C", "factor"):
             raise node.error(f"{name}() cannot stand inside another function.")
-        hint = suggestion(name.rpartition(".")[2], (*_FUNCTIONS, *WHOLE_TERM_FUNCTIONS))
-        raise node.error(f"There is no function {name!r} in formulas, which run no Python. {hint}")
+        raise node.error(
+            f"There is no function {name!r} in formulas, which run no Python. {_instead_of(name)}"
+        )
 
     def _square(self, node: Node) -> Typed:
         found = arguments(node, "a", "b")
@@ -198,6 +233,16 @@ class Compiler:
             levels = pl.Enum(list(dict.fromkeys([OFF_DIAGONAL, *order.categories])))
             return cell.cast(levels), levels
         return cell, pl.String()
+
+
+def _instead_of(function: str) -> str:
+    """What does the job of a function that formulas lack. A like name may do quite another."""
+    name, known = function.rpartition(".")[2], (*_FUNCTIONS, *WHOLE_TERM_FUNCTIONS)
+    if name in _REPLACEMENTS:
+        return _REPLACEMENTS[name]
+    if close := get_close_matches(name.casefold()[:50], known, n=1, cutoff=0.85):
+        return f"Did you mean {close[0]!r}?"
+    return f"Make the column first, with with_columns. Formulas have {', '.join(known)}."
 
 
 def require_numbers(name: str, dtype: pl.DataType) -> None:

@@ -1,59 +1,83 @@
 """Arithmetic Polars expressions in the syntax of formulas, which is what a saved model keeps.
 
-Polars' own serialisation changes between its versions, and can hold pickled code.
+Polars' own serialisation changes between its versions, and can hold pickled code. So a step is
+recognised by building it again from its inputs, and asking Polars whether that is the same.
 """
 
-import json
-from typing import Any
+import math
+import operator
+from collections.abc import Callable
+from itertools import permutations
 
 import polars as pl
 
-from polars_poisson.formula.syntax import quote
+from polars_poisson.core.errors import PoissonError
+from polars_poisson.formula.expressions import Compiler, Schema
+from polars_poisson.formula.syntax import MAX_DEPTH, Node, parse_expression, quote
 
-_OPERATORS = {
-    **{"Plus": "+", "Minus": "-", "Multiply": "*", "TrueDivide": "/"},
-    **{"Lt": "<", "LtEq": "<=", "Gt": ">", "GtEq": ">=", "Eq": "==", "NotEq": "!="},
+_UNARY: dict[str, Callable[..., pl.Expr]] = {
+    "(-{})": operator.neg,
+    "abs({})": pl.Expr.abs,
+    "exp({})": pl.Expr.exp,
+    "log1p({})": pl.Expr.log1p,
+    "sqrt({})": pl.Expr.sqrt,
+    "floor({})": pl.Expr.floor,
 }
-_FUNCTIONS = {
-    "Abs": "abs({})",
-    "Exp": "exp({})",
-    "Log1p": "log1p({})",
-    "Negate": "(-{})",
-    "Log": "(log({})/log({}))",
+_BINARY: dict[str, Callable[..., pl.Expr]] = {
+    "({} / {})": operator.truediv,
+    "({} * {})": operator.mul,
+    "({} + {})": operator.add,
+    "({} - {})": operator.sub,
+    "({}^{})": operator.pow,
+    "({} < {})": operator.lt,
+    "({} <= {})": operator.le,
+    "({} > {})": operator.gt,
+    "({} >= {})": operator.ge,
+    "({} == {})": operator.eq,
+    "({} != {})": operator.ne,
+    "(log({})/log({}))": pl.Expr.log,
+    "clip({}, {}, 1e308)": lambda x, low: x.clip(lower_bound=low),
+    "clip({}, -1e308, {})": lambda x, high: x.clip(upper_bound=high),
 }
-_POWERS = {"Generic": "({}^{})", "Sqrt": "sqrt({})"}
+_STEPS = {1: _UNARY, 2: _BINARY, 3: {"clip({}, {}, {})": pl.Expr.clip}}
 
 
-def formula_text(expr: pl.Expr) -> str | None:
-    """None if the expression does more than arithmetic on columns."""
+class _NotArithmeticError(Exception):
+    pass
+
+
+def as_arithmetic(expr: pl.Expr, schema: Schema) -> Node | None:
+    """None if the expression does more than arithmetic on columns of numbers."""
     try:
-        return _text(json.loads(expr.meta.serialize(format="json")))
-    except (KeyError, TypeError, ValueError, IndexError, pl.exceptions.PolarsError):
+        node = parse_expression(_text(expr.meta.undo_aliases(), schema, 0))
+        Compiler(schema).number(node)
+    except (_NotArithmeticError, PoissonError):
         return None
+    return node
 
 
-def _text(node: Any) -> str:
-    match node:
-        case {"Column": str(name)}:
-            return quote(name)
-        case {"Alias": [inner, _]} | {"Cast": {"expr": inner, "dtype": {"Literal": "Float64"}}}:
-            return _text(inner)
-        case {"Literal": dict(value)}:
-            while isinstance(value, dict) and set(value) & {"Dyn", "Scalar"}:
-                (value,) = value.values()
-            ((kind, number),) = value.items()
-            if kind.lstrip("U").startswith(("Int", "Float")):
-                return f"({float(number)!r})"
-        case {"BinaryExpr": {"left": left, "op": op, "right": right}}:
-            return f"({_text(left)} {_OPERATORS[op]} {_text(right)})"
-        case {"Function": {"input": inputs, "function": {"Pow": name}}}:
-            return _POWERS[name].format(*map(_text, inputs))
-        case {
-            "Function": {"input": inputs, "function": {"Clip": {"has_min": low, "has_max": high}}}
-        }:
-            x, *limits = map(_text, inputs)
-            ends = limits[0] if low else "(-1e308)", limits[-1] if high else "(1e308)"
-            return f"clip({x}, {float(ends[0][1:-1])!r}, {float(ends[1][1:-1])!r})"
-        case {"Function": {"input": inputs, "function": str(name)}}:
-            return _FUNCTIONS[name].format(*map(_text, inputs))
-    raise ValueError(node)
+def _text(expr: pl.Expr, schema: Schema, depth: int) -> str:
+    if expr.meta.is_column():
+        return quote(expr.meta.output_name())
+    if expr.meta.is_literal():
+        return _constant(expr)
+    inputs = expr.meta.pop()
+    if depth > MAX_DEPTH or len(inputs) not in _STEPS:
+        raise _NotArithmeticError
+    if inputs[0].cast(pl.Float64).meta.eq(expr):
+        inner = _text(inputs[0], schema, depth + 1)
+        is_text = inputs[0].meta.is_column() and schema[inputs[0].meta.output_name()] == pl.String
+        return f"as.numeric({inner})" if is_text else inner
+    for template, build in _STEPS[len(inputs)].items():
+        for ordered in permutations(inputs):
+            if build(*ordered).meta.eq(expr):
+                return template.format(*(_text(own, schema, depth + 1) for own in ordered))
+    raise _NotArithmeticError
+
+
+def _constant(expr: pl.Expr) -> str:
+    values = pl.select(expr).to_series()
+    is_number = values.dtype.is_numeric() and len(values) == values.count() == 1
+    if not is_number or not math.isfinite(number := float(values[0])):
+        raise _NotArithmeticError
+    return repr(number) if number >= 0 else f"({number!r})"

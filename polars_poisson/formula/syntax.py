@@ -38,6 +38,11 @@ class Node:
     operators: tuple[str, ...] = ()
     place: tuple[str, int, int] = field(default=("", 0, 0), compare=False, repr=False)
 
+    @property
+    def is_whole_number(self) -> bool:
+        """Whether this is a run of digits that a 128-bit integer holds."""
+        return self.kind == "number" and self.value.isdigit() and len(self.value) < 39
+
     @cached_property
     def text(self) -> str:
         """The node as R would print it."""
@@ -46,7 +51,8 @@ class Node:
             case "name":
                 return quote(self.value)
             case "number":
-                return number_text(float(self.value))
+                is_long = self.is_whole_number and int(self.value) > 2**53
+                return str(int(self.value)) if is_long else number_text(float(self.value))
             case "text":
                 return f"'{self.value}'" if '"' in self.value else f'"{self.value}"'
             case "call" | "group":

@@ -1,20 +1,27 @@
-"""Whether the Poisson model fits: goodness of fit, and a test of dispersion."""
+"""Whether the Poisson model fits: goodness of fit, dispersion, and whether its errors hold."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import Array, Block, floats, scaled, total
+from polars_poisson.core.blocks import Array, Block, Source, floats, scaled, total
 from polars_poisson.core.columns import output
 from polars_poisson.core.errors import FitError
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.solver.families import POISSON, count_mean
+from polars_poisson.solver.products import Form
 from polars_poisson.solver.solution import Solution
 
 _LOG_MEANS = np.linspace(-20, 5, 2_501)
+# Errors are doubted if robust ones differ by this factor, and chance gives that less than once in
+# this many times on either side.
+_MATERIAL_RATIO, _RARITY = 1.2, 200
+# So many rows settle the ratio, unless Pearson's statistic hints at something that they missed.
+_ENOUGH_ROWS, _SUSPECT_DISPERSION = 250_000, 1.5
 _TOO_SMALL = "The counts are too small for the chi-square: {}. Aggregate with to_cells first."
 
 
@@ -99,3 +106,51 @@ def dispersion_test(estimates: Estimates, dataset: Dataset) -> pl.DataFrame:
     with np.errstate(all="ignore"):
         statistic = mean / np.sqrt((second - first * mean) / (nobs - 1) / nobs)
     return output(estimate=mean + 1, statistic=statistic, p_value=scipy.special.ndtr(-statistic))
+
+
+def _spread_sums(solution: Solution, form: Form, scale: float, block: Block) -> Array:
+    """Squared scores, their mean under the model, and their variance, all weighted by x'Bx."""
+    single, family = replace(block, freq=None), solution.family
+    products, etas = solution.evaluate(single)
+    reach, score = products[0].quadratic(form), family.scores(single, etas)[0]
+    variance, cumulant = (
+        scaled(k, block.weight) for k in family.score_cumulants(etas, block.exposure)
+    )
+    kept = np.maximum(1 - reach * variance, 0)  # A row pulls the fit towards itself.
+    if scale != 1:  # The fourth cumulant of a negative binomial with this dispersion.
+        variance, cumulant = variance * scale**2, 6 * cumulant * scale**6
+    parts = score**2, variance * kept, reach * kept**2 * (cumulant + 2 * variance**2)
+    return np.array([total(reach * part, block.freq) for part in parts])
+
+
+def error_ratio(estimates: Estimates, dataset: Dataset) -> float:
+    """Robust errors over the model's own, on average. NaN unless the two clearly differ.
+
+    Pearson's ratio would not do: a short exposure with an event makes it huge, and moves no error.
+    """
+    found = estimates.statistics
+    if estimates.covariance.is_robust or not (found["df_residual"] > 0 < found["scale"]):
+        return np.nan
+    ratio = _error_ratio(estimates, dataset.some_rows(_ENOUGH_ROWS))
+    is_suspect = found["dispersion"] > _SUSPECT_DISPERSION * found["scale"] ** 2
+    if np.isnan(ratio) and is_suspect and dataset.survey.read > _ENOUGH_ROWS:
+        return _error_ratio(estimates, dataset.rows())
+    return ratio
+
+
+def _error_ratio(estimates: Estimates, rows: Source) -> float:
+    solution, found, count = estimates.solution, estimates.statistics, estimates.solution.count
+    size = len(count.free)
+    form = Form.of(count.design, count.free, estimates.covariance.bread[:size, :size])
+    kernel = partial(_spread_sums, solution, form, found["scale"])
+    observed, expected, variance = rows.reduce(kernel, solution.block_rows)
+    if not (expected > 1e-6 * found["scale"] ** 2 and variance > 0):
+        return np.nan
+    ratio, shape = np.sqrt(observed / expected), expected**2 / variance
+    below = scipy.special.gammainc(shape, shape * ratio**2)
+    is_high = ratio > _MATERIAL_RATIO and 1 - below < 1 / _RARITY
+    # Absorbed effects pull too, and so make the scores of a true model look small.
+    is_low = (
+        ratio < 1 / _MATERIAL_RATIO and below < 1 / _RARITY and not count.design.layout.absorbed
+    )
+    return float(ratio) if is_high or (is_low and ratio > 0) else np.nan

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from polars_poisson.core.blocks import (
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.parallel import fold
 from polars_poisson.data.dataset import Dataset
+from polars_poisson.data.spec import cluster_columns
 from polars_poisson.solver.solution import Solution
 
 # Entries of a clusters-by-columns table that is still quick to fill and to merge.
@@ -132,20 +133,31 @@ def _one_way(
     return meat, count
 
 
-def cluster_meat(solution: Solution, dataset: Dataset, names: Sequence[str]) -> Array:
-    """As `sandwich::vcovCL`: each way, and less their intersection, times G / (G - 1)."""
-    source, sizes = dataset.keyed(names)
+def cluster_meat(
+    solution: Solution, dataset: Dataset, names: Sequence[str]
+) -> tuple[Array, tuple[int, ...]]:
+    """The meat, and the number of clusters in each way.
+
+    As in `sandwich::vcovCL`, each way is added and each intersection of two taken away, and so on,
+    all times their own G / (G - 1).
+    """
+    schema = dataset.passes.input.schema
+    columns = cluster_columns(names, schema)
+    source, sizes = dataset.keyed(columns)
     narrow = tuple(replace(p, design=p.design.narrow) for p in solution.predictors)
-    solution, ways = replace(solution, predictors=narrow), list(range(-len(names), 0))
+    solution, counts = replace(solution, predictors=narrow), []
     meat: Any = 0.0
-    for sign, own in [*((1, [way]) for way in ways), *([(-1, ways)] if len(ways) > 1 else [])]:
-        square, count = _one_way(solution, dataset, source, own, [sizes[way] for way in own])
+    for ways in (some for k in range(len(names)) for some in combinations(names, k + 1)):
+        own = [columns.index(name) - len(columns) for name in cluster_columns(ways, schema)]
+        if math.prod(sizes[k] for k in own) >= 2**63:
+            raise DataError(f"{listing(ways)} have too many combinations. Use fewer ways.")
+        square, count = _one_way(solution, dataset, source, own, [sizes[k] for k in own])
         if count < 2:
             raise DataError(
-                "Clustered errors need two or more clusters, but "
-                f"{listing(names[w] for w in own)} has one."
+                f"Clustered errors need two or more clusters, but {listing(ways)} has one."
             )
-        meat = meat + sign * count / (count - 1) * square
+        meat = meat - (-1) ** len(ways) * count / (count - 1) * square
+        counts.append(count)
 
     def to_free(matrix: Array) -> Array:
         parts = np.split(matrix, np.cumsum([p.design.cell_count for p in narrow])[:-1])
@@ -153,4 +165,4 @@ def cluster_meat(solution: Solution, dataset: Dataset, names: Sequence[str]) -> 
             [p.design.cells_to_solver(part)[p.free] for p, part in zip(narrow, parts, strict=True)]
         )
 
-    return to_free(to_free(meat).T)
+    return to_free(to_free(meat).T), tuple(counts[: len(names)])

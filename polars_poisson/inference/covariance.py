@@ -15,18 +15,20 @@ from polars_poisson.inference.estimates import Covariance
 from polars_poisson.inference.leverage import EXACT_FIT, MAX_SIDE_LEVELS, Leverage
 from polars_poisson.solver.families import Family
 from polars_poisson.solver.likelihood import cross_tables, joint_matrix
-from polars_poisson.solver.linalg import inverse
+from polars_poisson.solver.linalg import inverse, symmetric
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Solution
 
 VCOV_KINDS = ("model", "HC0", "HC1", "HC2", "HC3")
 LEVERAGE_KINDS = ("HC2", "HC3")
+# Each combination of ways costs a pass.
+MAX_WAYS = 8
 
 
 def check_vcov(kind: str, cluster: tuple[str, ...], family: str) -> None:
     check_choice("vcov", kind, VCOV_KINDS)
-    if len(cluster) > 2:
-        raise UsageError("cluster= takes one or two columns.")
+    if len(cluster) > MAX_WAYS:
+        raise UsageError(f"cluster= takes at most {MAX_WAYS} ways.")
     if kind in LEVERAGE_KINDS and (cluster or family == "zip"):
         other = "cluster=" if cluster else "family='zip', which has no leverage"
         raise UsageError(f"vcov={kind!r} is not supported with {other}. Use 'HC0' or 'HC1'.")
@@ -73,15 +75,16 @@ def sandwich(
     nobs, residual = statistics["nobs"], np.asarray(statistics["df_residual"])
     correction = (nobs - bool(cluster)) / np.maximum(residual, 1) if kind == "HC1" else 1.0
     correction = np.where(residual > 0, correction, np.nan)[..., None, None]
-    usual = np.asarray(statistics["pearson_chi2"] / nobs)[..., None, None]
-    floor = (1e-11 * usual + 1e-20 * np.asarray(mean)[..., None, None]) * bread
+    usual = np.asarray(statistics["pearson_chi2"] / nobs)
     if exact is not None:
-        floor = floor + 1e9 * usual * (bread @ exact @ bread)
-    return Covariance(correction * (bread @ meat @ bread), floor, kind, cluster)
+        exact = 1e9 * usual[..., None, None] * symmetric(bread @ exact @ bread)
+    matrix = correction * symmetric(bread @ meat @ bread)
+    return Covariance(bread, matrix, np.asarray(1e-11 * usual + 1e-20 * mean), exact, kind, cluster)
 
 
 def model_covariance(information: Array, statistics: Any) -> Covariance:
-    return Covariance(inverse(information) * np.asarray(statistics["scale"])[..., None, None] ** 2)
+    bread, scale = inverse(information), np.asarray(statistics["scale"])[..., None, None]
+    return Covariance(bread, bread if (scale == 1).all() else bread * scale**2)
 
 
 def covariance(
@@ -90,9 +93,9 @@ def covariance(
     """`sandwich::vcovHC` and `vcovCL`, except that rows of zero weight do not count."""
     if kind == "model" and not cluster:
         return model_covariance(solution.information, statistics)
-    predictors, exact = solution.predictors, None
+    predictors, exact, counts = solution.predictors, None, tuple[int, ...]()
     if cluster:
-        meat = cluster_meat(solution, dataset, cluster)
+        meat, counts = cluster_meat(solution, dataset, cluster)
     else:
         leverage = (
             Leverage.of(solution, solution.count, dataset) if kind in LEVERAGE_KINDS else None
@@ -108,7 +111,7 @@ def covariance(
         )
         meat, exact = joint_matrix(predictors, tables), exact and joint_matrix(predictors, exact)
     totals = dataset.survey.totals
-    return sandwich(
+    errors = sandwich(
         kind,
         cluster,
         inverse(solution.information),
@@ -117,3 +120,5 @@ def covariance(
         statistics,
         totals.events / totals.nobs,
     )
+    errors = replace(errors, cluster_counts=counts)
+    return replace(errors, matrix=errors.matrix * np.nan) if errors.has_too_few_clusters else errors

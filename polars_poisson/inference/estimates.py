@@ -3,19 +3,24 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+import scipy
 
 from polars_poisson.core.blocks import Array
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals
+from polars_poisson.formula.centring import uncentring
 from polars_poisson.formula.encoding import Coefficient, Encoding
 from polars_poisson.solver.design import Design, lay_out
 from polars_poisson.solver.solution import Predictor, Solution
 
 COMPONENTS = ("count", "zero")
 _MANY_ROWS = 10**9
+# With fewer, the scores of the clusters say next to nothing of their own spread.
+FEWEST_CLUSTERS = 5
 
 
 def design_of(
@@ -33,16 +38,43 @@ def coefficient_names(encoding: Encoding) -> list[tuple[int, Coefficient]]:
 
 @dataclass(frozen=True, eq=False)
 class Covariance:
-    """A covariance over the free solver columns.
+    """A covariance over the free solver columns. `bread` is the inverse of the information.
 
-    A robust variance that does not exceed the same form of `floor` is rounding error, or rests on
-    a row that is fitted exactly, and so is undefined.
+    A robust variance is undefined if it does not exceed the same form of `floor`. It is then
+    rounding error, which is `noise` times the bread, or it rests on rows that are fitted `exact`ly.
     """
 
+    bread: Array
     matrix: Array
-    floor: Array | None = None
+    noise: Array | None = None
+    exact: Array | None = None
     kind: str = "model"
     cluster: tuple[str, ...] = ()
+    cluster_counts: tuple[int, ...] = ()
+
+    @cached_property
+    def floor(self) -> Array | None:
+        if self.noise is None:
+            return None
+        floor: Array = self.noise[..., None, None] * self.bread
+        return floor if self.exact is None else floor + self.exact
+
+    @property
+    def n_clusters(self) -> float:
+        """In the smallest way."""
+        return min(self.cluster_counts, default=np.nan)
+
+    @property
+    def has_too_few_clusters(self) -> bool:
+        return len(self.cluster_counts) == 1 and self.n_clusters < FEWEST_CLUSTERS
+
+    @property
+    def description(self) -> str:
+        if not self.cluster:
+            return f"{self.kind} errors"
+        counts = [f" ({count:,} clusters)" for count in self.cluster_counts]
+        ways = " and ".join(map("".join, zip_longest(self.cluster, counts, fillvalue="")))
+        return f"errors clustered on {ways}"
 
     @property
     def is_robust(self) -> bool:
@@ -69,7 +101,11 @@ def defined(variance: Array, floor: Array | None) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Estimates:
-    """Vectors here run over all columns of all parts. `statistics` are `glance`'s numbers."""
+    """Vectors here run over all columns of all parts. `statistics` are `glance`'s numbers.
+
+    Linear functions are of the `coefficients` as they were fitted, with far numbers centred.
+    `values`, `std_errors` and `status` are of the coefficients that the formula names.
+    """
 
     spec: Spec
     encoding: Encoding
@@ -78,6 +114,7 @@ class Estimates:
     statistics: Mapping[str, Any]
     level_totals: Sequence[LevelTotals]
     dropped: Mapping[str, int] = field(default_factory=dict)
+    error_ratio: float = np.nan  # Kept only by a loaded fit. See `adequacy.error_ratio`.
 
     @cached_property
     def names(self) -> list[tuple[int, Coefficient]]:
@@ -91,7 +128,36 @@ class Estimates:
             status[predictor.separated], status[predictor.aliased] = "separated", "aliased"
             status[:1] = "absorbed" if predictor.design.layout.absorbed else status[:1]
             parts.append(status)
-        return np.concatenate(parts)
+        status = np.concatenate(parts)
+        if self.uncentring is not None:
+            status[(abs(self.uncentring) @ (status == "separated") > 0) & (status == "ok")] = (
+                "separated"
+            )
+        return status
+
+    @cached_property
+    def uncentring(self) -> Any:
+        if (matrix := uncentring(self.encoding)) is None:
+            return None
+        # An aliased column is left out, so it adds nothing to its margins.
+        is_aliased = self.solution.is_aliased
+        diagonal = scipy.sparse.diags_array
+        return (matrix @ diagonal(~is_aliased * 1.0) + diagonal(is_aliased * 1.0)).tocsr()
+
+    def as_fitted(self, rows: Array) -> Array:
+        """Linear functions of the formula's coefficients as functions of the fitted ones."""
+        return rows if self.uncentring is None else np.asarray(rows @ self.uncentring)
+
+    @cached_property
+    def values(self) -> Array:
+        fitted = self.coefficients
+        return fitted if self.uncentring is None else np.asarray(self.uncentring @ fitted)
+
+    def centring_reaches(self, columns: Array) -> bool:
+        """Whether leaving out the marked columns would make the centres part of the model."""
+        return self.uncentring is not None and bool(
+            self.uncentring[columns][:, ~columns].count_nonzero()
+        )
 
     @cached_property
     def coefficients(self) -> Array:
@@ -101,11 +167,11 @@ class Estimates:
 
     @cached_property
     def std_errors(self) -> Array:
-        if any(predictor.design.derived for predictor in self.solution.predictors):
-            variances = self.covariance.variances(self.to_solver(np.eye(len(self.coefficients))))
-        else:
-            variances = np.zeros(len(self.coefficients))
-            variances[self.free] = self.covariance.variances()
+        variances = np.zeros(len(self.coefficients))
+        variances[self.free] = self.covariance.variances()
+        if self.uncentring is not None or any(p.design.derived for p in self.solution.predictors):
+            rows = self.to_solver(self.as_fitted(np.eye(len(variances))))
+            variances = self.covariance.variances(rows)
         errors: Array = np.sqrt(np.where(self.status == "ok", variances, np.nan))
         return errors
 
@@ -135,7 +201,7 @@ class Estimates:
         for predictor, own in self._by_part(rows):
             touched = own[:, predictor.separated].any(axis=1)
             if predictor.limit_probe is not None:
-                probe = predictor.limit_probe[: own.shape[1]]
+                probe = predictor.limit_probe.vector[: own.shape[1]]
                 touched &= np.abs(own @ probe) > 1e-7 * (np.abs(own) @ np.abs(probe))
             result &= ~touched
         return result
@@ -143,6 +209,8 @@ class Estimates:
     @property
     def degrees(self) -> float:
         """The degrees of freedom of the default reference distribution: infinite for z."""
+        if self.covariance.cluster_counts:
+            return self.covariance.n_clusters - 1.0
         return (
             float(self.statistics["df_residual"]) if self.spec.family == "quasipoisson" else np.inf
         )

@@ -103,6 +103,7 @@ def _log_rates(
         )
         events, gradients, exposure = dataset.source().reduce(kernel, solution.block_rows)
         with np.errstate(all="ignore"):
+            events = np.where(events > 0, events, np.nan)  # A level without events has no estimate.
             log_rates, gradients = np.log(events / exposure), gradients / events[:, None]
     if shifts_suffice:
         shifts = level_rows(estimates, slots, settings)
@@ -141,6 +142,7 @@ def adjusted_rates(
     estimates: Estimates, dataset: Dataset, factor: str, per: float, conf_level: float
 ) -> pl.DataFrame:
     check_per(per)
+    estimates.spec.require_rate()
     if estimates.encoding.parts[0].absorbed:
         raise FitError(
             "Adjusted rates need the errors of the absorbed effects, which are not computed. "
@@ -219,7 +221,10 @@ def relativities(estimates: Estimates, conf_level: float) -> pl.DataFrame:
             rows = level_rows(estimates, [slot], np.arange(item.size)[:, None])
             rows[:, [name.term != index for _, name in estimates.names]] = 0
             rows, levels, totals = rows - rows[0], item.labels, estimates.level_totals[slot]
-            exposure, events = totals.exposure, totals.events
+            exposure, events = (
+                totals.exposure * (1 if estimates.spec.has_rate else np.nan),
+                totals.events,
+            )
         else:
             at = [
                 k

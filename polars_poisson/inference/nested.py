@@ -14,11 +14,11 @@ from polars_poisson.core.columns import output
 from polars_poisson.core.errors import DataError, FitError, FormulaError, listing
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.learning import MAX_COLUMNS
-from polars_poisson.data.survey import Survey, dropped_text
 from polars_poisson.formula.encoding import Encoding
 from polars_poisson.formula.terms import Part
 from polars_poisson.inference.estimates import Estimates, design_of
 from polars_poisson.inference.refit import score_statistic
+from polars_poisson.inference.same_rows import check_same_rows
 from polars_poisson.inference.term_tests import choose_test, tested
 from polars_poisson.inference.wald import wald_statistic
 from polars_poisson.solver.absorbed import dependent_columns
@@ -30,24 +30,6 @@ class Candidate(NamedTuple):
     name: str
     estimates: Estimates
     dataset: Dataset
-
-
-def check_same_rows(a: tuple[str, Survey], b: tuple[str, Survey]) -> None:
-    first, second = a[1], b[1]
-    sums = [(t.nobs, t.events, t.y_log_y, t.saturated) for t in (first.totals, second.totals)]
-    other_gaps = (
-        first.read == second.read and first.dropped != second.dropped and first.gaps != second.gaps
-    )
-    if other_gaps or not np.allclose(sums[0], sums[1], rtol=1e-10, atol=0):
-        details = [
-            f"{name!r} has {s.totals.nobs:,.0f} rows and {s.totals.events:,.6g} events"
-            + (f" (dropped: {dropped_text(s.dropped)})" if s.dropped else "")
-            for name, s in (a, b)
-        ]
-        raise FitError(
-            f"The fits are not on the same rows, response and weights: {'; '.join(details)}. "
-            "Drop rows with nulls in any model's columns before fitting."
-        )
 
 
 def _joint_encoding(small: Encoding, large: Encoding) -> Encoding:
@@ -153,7 +135,7 @@ def nested_tests(fits: Sequence[Candidate], test: str | None) -> pl.DataFrame:
     test = choose_test(test, largest)
     rows = [(np.nan, np.nan, np.nan, False)]
     for small, large in pairwise(fits):
-        check_same_rows((small.name, small.dataset.survey), (large.name, large.dataset.survey))
+        check_same_rows((small.name, small.dataset.passes), (large.name, large.dataset.passes))
         at_boundary = _adds_theta(small, large, test)
         df = large.estimates.solution.rank - small.estimates.solution.rank + at_boundary
         rows.append((df, *_difference(small, large, test), at_boundary))

@@ -1,6 +1,6 @@
 """Profile-likelihood limits: where the deviance has risen by the square of the normal cutoff."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -11,46 +11,102 @@ from polars_poisson.core.blocks import Array
 from polars_poisson.core.errors import FitError, UsageError, warn
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.dataset import Dataset
+from polars_poisson.inference.covariance import model_covariance
 from polars_poisson.inference.estimates import Estimates
-from polars_poisson.inference.refit import for_loss, problem_of, restricted
+from polars_poisson.inference.refit import for_loss, problem_of, require_converged, restricted
+from polars_poisson.inference.statistics import separated_rows
 from polars_poisson.inference.wald import cutoff
 from polars_poisson.solver.absorbed import solve_absorbed
+from polars_poisson.solver.climbing import Problem, climb, climb_cold
 from polars_poisson.solver.families import NegativeBinomial
 from polars_poisson.solver.separation import identify
 from polars_poisson.solver.solution import Solution
-from polars_poisson.solver.solve import Problem, climb, climb_cold
+from polars_poisson.solver.solve import solve
 
 _MAX_DOUBLINGS = 60
+# A difference in the root of the loss that is more than the precision of the fits.
+_CLEAR_RISE = 0.01
+# How often the way to a value may be halved before its fit is given up.
+_MAX_SPLITS = 8
 
 
-def _refitter(problem: Problem, full: Solution, column: int) -> Callable[[float], Solution]:
-    """Fits with one coefficient held at a value. As in `MASS`, theta stays as it is."""
-    count, design = full.count, problem.designs[0]
-    family = (
-        replace(full.family, expected=False)
-        if isinstance(full.family, NegativeBinomial)
-        else full.family
-    )
-    others = np.setdiff1d(np.arange(design.layout.width), np.r_[count.aliased, column])
-    simple = count.is_regular or design.layout.absorbed
-    reduced = count if simple else identify(problem.source, design, others)
+class _Profile:
+    """Fits with one coefficient held at a value. As in `MASS`, theta stays as it is.
 
-    def refit(value: float) -> Solution:
-        held = design.spread(np.array([value]), np.array([column]))
-        if design.layout.absorbed:
-            held[others] = count.coefficients[others]
-            return solve_absorbed(problem.source, design, others, problem.precision, held)
-        if count.is_regular:
-            start = restricted(full, count.free != column, held - count.coefficients)
-            if (warm := climb(problem, family, start)).converged:
-                return warm
-        return climb_cold(
-            problem,
-            replace(reduced, coefficients=held, free=np.intersect1d(reduced.free, others)),
-            family,
+    Far from the estimate, a fit converges only from a good start. So each sets out from the
+    nearest ones that are done, and a long way is taken in stages.
+    """
+
+    def __init__(self, problem: Problem, full: Solution, column: int) -> None:
+        self.problem, self.full, self.column = problem, full, column
+        count, design = full.count, problem.designs[0]
+        self.family = (
+            replace(full.family, expected=False)
+            if isinstance(full.family, NegativeBinomial)
+            else full.family
         )
+        self.others = np.setdiff1d(np.arange(design.layout.width), np.r_[count.aliased, column])
+        simple = count.is_regular or design.layout.absorbed
+        self.reduced = count if simple else identify(problem.source, design, self.others)
+        self.done: dict[float, Array] = {}
 
-    return refit
+    def _start(self, value: float) -> Array | None:
+        """On the line through the two nearest fits."""
+        nearest = sorted(self.done, key=lambda other: abs(other - value))[:2]
+        if len(nearest) < 2:
+            return self.done[nearest[0]].copy() if nearest else None
+        (a, first), (b, second) = ((other, self.done[other]) for other in nearest)
+        start: Array = first + (second - first) * (value - a) / (b - a)
+        return start
+
+    def _attempts(self, value: float) -> Iterator[Solution]:
+        problem, count, design = self.problem, self.full.count, self.problem.designs[0]
+        held = design.spread(np.array([value]), np.array([self.column]))
+        if (start := self._start(value)) is not None:
+            start[self.column] = value
+        if design.layout.absorbed:
+            for own in (start, held):
+                if own is not None:
+                    yield solve_absorbed(
+                        problem.source, design, self.others, problem.precision, own
+                    )
+            return
+        reduced = replace(self.reduced, free=np.intersect1d(self.reduced.free, self.others))
+        if count.is_regular:
+            tangent = restricted(self.full, count.free != self.column, held - count.coefficients)
+            yield climb(problem, self.family, tangent)
+        if start is not None:
+            yield climb(problem, self.family, [replace(reduced, coefficients=start)])
+        yield climb_cold(problem, replace(reduced, coefficients=held), self.family)
+
+    def is_flat(self) -> bool:
+        """Whether the same rows are separated with the coefficient held, so that it is free."""
+        start = float(self.full.count.coefficients[self.column])
+        solution = next(self._attempts(start))
+        held, free = (
+            self.problem.source.reduce(partial(separated_rows, own.count))
+            for own in (solution, self.full)
+        )
+        return held == free
+
+    def loss(self, value: float, limit: float, splits: int = _MAX_SPLITS) -> float:
+        """A fit that has not converged bounds the loss from above, which may be enough to know."""
+        least = np.inf
+        for solution in self._attempts(value):
+            if solution.converged:
+                self.done[value] = solution.count.coefficients
+                return solution.loss
+            least = np.fmin(least, solution.loss)
+        if least < self.full.deviance + 1e-6:
+            return float(least)
+        if not splits:
+            raise FitError("A fit along the profile likelihood did not converge.")
+        estimate = float(self.full.count.coefficients[self.column])
+        near = min(self.done or [estimate], key=lambda other: abs(other - value))
+        is_further = abs(value - estimate) > abs(near - estimate)
+        if (halfway := self.loss((near + value) / 2, limit, splits - 1)) > limit and is_further:
+            return halfway  # The profile is convex, so it only rises from there.
+        return self.loss(value, limit, splits - 1)
 
 
 def _crossing(rise: Callable[[float], float], start: float, step: float) -> float:
@@ -66,35 +122,27 @@ def _crossing(rise: Callable[[float], float], start: float, step: float) -> floa
 
 def _limits(estimates: Estimates, problem: Problem, column: int, z: float) -> tuple[float, float]:
     full, scale = estimates.solution, estimates.statistics["scale"]
-    refit = _refitter(problem, full, column)
+    profile, limit = _Profile(problem, full, column), full.deviance + (z * scale) ** 2
     estimate, error = estimates.coefficients[column], estimates.std_errors[column]
 
     @cache
     def rise(value: float) -> float:
-        solution = refit(value)
-        if (
-            not solution.converged
-            and np.isfinite(solution.loss)
-            and solution.loss < full.deviance + (z * scale) ** 2
-        ):
-            raise FitError("A fit along the profile likelihood did not converge.")
-        return float(
-            np.sqrt(np.clip(np.nan_to_num(solution.loss - full.deviance, nan=1e300), 0, 1e300))
-            / scale
-            - z
-        )
+        return float(np.sqrt(max(profile.loss(value, limit) - full.deviance, 0)) / scale - z)
 
     if estimates.status[column] == "ok":
         low, high = (
             _crossing(rise, estimate + side * z * error, side * error / 8) for side in (-1, 1)
         )
         return low, high
-    # A separated coefficient runs off one way, unless the others can separate the rows without it.
-    runs = next((np.sign(d[column]) for d in full.count.directions if d[column]), 0)
-    if not runs or (rise(estimate) < 1e-4 - z and rise(estimate - 30 * runs) < 1e-4 - z):
+    # The others may be able to separate the rows without it. Otherwise it runs off one way.
+    if profile.is_flat():
         return -np.inf, np.inf
-    limit = _crossing(rise, estimate, -runs)
-    return (-np.inf, limit) if runs < 0 else (limit, np.inf)
+    for distance in 2.0 ** np.arange(_MAX_DOUBLINGS):
+        below, above = rise(estimate - distance), rise(estimate + distance)
+        if abs(below - above) > _CLEAR_RISE:
+            end = _crossing(rise, estimate, np.sign(above - below))
+            return (-np.inf, end) if below < above else (end, np.inf)
+    return -np.inf, np.inf
 
 
 def check_profile(estimates: Estimates) -> None:
@@ -112,13 +160,25 @@ def profile_limits(estimates: Estimates, dataset: Dataset, conf_level: float) ->
     check_profile(estimates)
     limits = np.full((len(estimates.status), 2), np.nan)
     if estimates.statistics["scale"] > 0:
-        problem = for_loss(problem_of(dataset, dataset.source()))
-        of_column = partial(_limits, estimates, problem, z=cutoff(conf_level))
+        z, width = cutoff(conf_level), len(limits)
+
+        @cache
+        def fitted(at_zero: bool) -> tuple[Estimates, Problem]:
+            own = dataset.uncentred() if at_zero else dataset
+            problem = problem_of(own, own.source())
+            if not at_zero:
+                return estimates, for_loss(problem)
+            solution = require_converged(solve(problem))
+            errors = model_covariance(solution.information, estimates.statistics)
+            again = replace(estimates, encoding=own.encoding, solution=solution, covariance=errors)
+            return again, for_loss(problem)
+
         columns = np.flatnonzero(np.isin(estimates.status, ("ok", "separated"))).tolist()
         for column in tracked(columns, "Profiling", len(columns)):
             try:
                 with np.errstate(all="ignore"):
-                    limits[column] = of_column(column)
+                    at_zero = estimates.centring_reaches(np.arange(width) == column)
+                    limits[column] = _limits(*fitted(at_zero), column, z)
             except FitError as error:
                 warn(f"The limits of {estimates.names[column][1].name!r} are null. {error}")
     return limits

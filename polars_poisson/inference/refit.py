@@ -12,13 +12,14 @@ from polars_poisson.core.errors import FitError
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.inference.estimates import design_of
 from polars_poisson.solver.absorbed import gather
+from polars_poisson.solver.climbing import Problem
 from polars_poisson.solver.level_system import Effort, LevelSystem
 from polars_poisson.solver.likelihood import cross_tables, free_part, free_slices, joint_matrix
 from polars_poisson.solver.linalg import independent, solve_symmetric
 from polars_poisson.solver.newton import Precision
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Predictor, Solution
-from polars_poisson.solver.solve import Problem, resume, solve
+from polars_poisson.solver.solve import resume, solve
 
 _CHEAP_PASS_ROWS = 100_000
 

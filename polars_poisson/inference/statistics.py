@@ -12,10 +12,10 @@ from polars_poisson.core.blocks import Array, Block
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.totals import Totals
 from polars_poisson.inference.refit import block_count, for_loss
+from polars_poisson.solver.climbing import CONSTANT, Problem, climb
 from polars_poisson.solver.families import POISSON, NegativeBinomial
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Predictor, Solution
-from polars_poisson.solver.solve import CONSTANT, Problem, climb
 
 # Differences of sums are trusted while rounding stays below about 1e-9 of the result.
 _MOST_CANCELLATION = 1e6

@@ -51,6 +51,8 @@ def tested(test: str, raw: Array, df: Array, largest: Estimates) -> tuple[Array,
             ratio = raw / df / (statistics["dispersion"] if statistics["scale"] > 0 else np.nan)
             return ratio, scipy.special.fdtrc(df, statistics["df_residual"], ratio)
         statistic = raw if test == "wald" else raw / statistics["scale"] ** 2
+        if test == "wald" and largest.covariance.cluster_counts:
+            return statistic, scipy.special.fdtrc(df, largest.degrees, statistic / df)
         return statistic, scipy.special.chdtrc(df, statistic)
 
 
@@ -80,13 +82,23 @@ def term_tests(
     )
     if dataset is None and (recode or test != "wald"):
         raise FitError("This test refits the model, and a loaded fit has no data. Try test='wald'.")
+
+    def marked(terms: frozenset[TermKey]) -> Array:
+        return np.array([key in terms for key in owners])
+
+    at_zero = estimates.uncentring is not None and any(
+        estimates.centring_reaches(marked(_left_out(estimates, kind, key) | {key})) for key in keys
+    )
     if dataset and (recode or test != "wald"):
+        dataset = dataset.uncentred() if at_zero else dataset
         problem = problem_of(dataset, dataset.source(), sum_coded=recode)
-        if recode:
+        if recode or at_zero:
             solution, old = require_converged(solve(problem)), estimates.covariance
             kind_now = (old.kind, old.cluster) if test == "wald" else ("model", ())
             errors = covariance(solution, dataset, estimates.statistics, *kind_now)
-            estimates = replace(estimates, solution=solution, covariance=errors)
+            estimates = replace(
+                estimates, encoding=dataset.encoding, solution=solution, covariance=errors
+            )
 
     @cache
     def without(terms: frozenset[TermKey]) -> Solution:
@@ -100,10 +112,10 @@ def term_tests(
 
     @cache
     def wald(terms: frozenset[TermKey]) -> tuple[float, int]:
-        at = np.flatnonzero([key in terms for key in owners] & (estimates.status != "aliased"))
+        at = np.flatnonzero(marked(terms) & (estimates.status != "aliased"))
         rows = np.zeros((len(at), len(owners)))
         rows[np.arange(len(at)), at] = 1
-        return wald_statistic(estimates, rows), len(at)
+        return wald_statistic(estimates, estimates.as_fitted(rows) if at_zero else rows), len(at)
 
     def change(key: TermKey) -> Any:
         absent = _left_out(estimates, kind, key)

@@ -10,13 +10,23 @@ import scipy
 from polars_poisson.core.blocks import Array
 from polars_poisson.core.columns import output
 from polars_poisson.core.errors import FitError, UsageError, check_conf_level, suggestion, warn
-from polars_poisson.inference.estimates import COMPONENTS, Estimates
+from polars_poisson.inference.estimates import COMPONENTS, FEWEST_CLUSTERS, Covariance, Estimates
 from polars_poisson.solver.linalg import cholesky, solve_symmetric
 
-UNDEFINED_VARIANCE = (
+_UNDEFINED_VARIANCE = (
     "The robust variance is undefined, negative or zero (a saturated model, a row that is fitted "
     "exactly, too few clusters, or a factor clustered on itself)"
 )
+
+
+def why_undefined(covariance: Covariance) -> str:
+    if not covariance.has_too_few_clusters:
+        return _UNDEFINED_VARIANCE
+    return (
+        f"{covariance.cluster[0]!r} has only {covariance.n_clusters} clusters, and errors need "
+        f"{FEWEST_CLUSTERS}. Survey PSUs are often numbered within strata: if these are, pass "
+        f"cluster='stratum:{covariance.cluster[0]}'. The robust variance is undefined"
+    )
 
 
 def cutoff(conf_level: float, degrees: Any = np.inf) -> Any:
@@ -57,13 +67,14 @@ def std_errors(estimates: Estimates, solver_rows: Array) -> Array:
         estimates.covariance.is_robust
         and np.isnan(variances[np.isfinite(solver_rows).all(axis=1)]).any()
     ):
-        warn(f"{UNDEFINED_VARIANCE}, so some errors are null.")
+        warn(f"{why_undefined(estimates.covariance)}, so some errors are null.")
     errors: Array = np.sqrt(variances)
     return errors
 
 
 def combinations(estimates: Estimates, rows: Array) -> tuple[Array, Array]:
-    """Linear functions of the coefficients and their errors; NaN where not estimable."""
+    """Linear functions of the formula's coefficients and their errors; NaN where not estimable."""
+    rows = estimates.as_fitted(rows)
     rows = np.where(estimates.estimable(rows)[:, None], rows, np.nan)
     return rows @ estimates.coefficients, std_errors(estimates, estimates.to_solver(rows))
 
@@ -93,7 +104,7 @@ def contrast(
         row[0, places[name]] = weight
     if not (np.isfinite(row).all() and row.any()):
         raise UsageError("A contrast needs finite weights that are not all zero.")
-    if not estimates.estimable(row)[0]:
+    if not estimates.estimable(estimates.as_fitted(row))[0]:
         warn("The contrast is null: it depends on aliased or separated coefficients.")
     numbers = wald_columns(
         *combinations(estimates, row), estimates.degrees, conf_level, exponentiate=exponentiate
@@ -113,14 +124,14 @@ def wald_statistic(estimates: Estimates, rows: Array) -> float:
     if covariance.floor is not None:
         margin = variance - solver @ covariance.floor @ solver.T
         if not np.isfinite(margin).all() or cholesky(margin) is None:
-            warn(f"{UNDEFINED_VARIANCE}, so a Wald test is null.")
+            warn(f"{why_undefined(estimates.covariance)}, so a Wald test is null.")
             return np.nan
     return float(values @ solve_symmetric(variance, values[:, None]).values[:, 0])
 
 
 def covariance_frame(estimates: Estimates) -> pl.DataFrame:
     shown = estimates.status != "absorbed"
-    solver = estimates.to_solver(np.eye(len(shown))[shown])
+    solver = estimates.to_solver(estimates.as_fitted(np.eye(len(shown))[shown]))
     solver[np.isnan(estimates.std_errors[shown])] = np.nan
     matrix = solver @ estimates.covariance.matrix @ solver.T
     names = [name for name, wanted in zip(term_labels(estimates), shown, strict=True) if wanted]

@@ -7,7 +7,8 @@ import polars as pl
 from polars_poisson.core.columns import with_keys
 from polars_poisson.core.errors import FitError, UsageError
 from polars_poisson.core.parallel import single_threaded_blas
-from polars_poisson.inference.nested import Candidate, check_same_rows, nested_tests
+from polars_poisson.inference.nested import Candidate, nested_tests
+from polars_poisson.inference.same_rows import check_same_rows
 from polars_poisson.model.fit import Fit, Test, without_data
 from polars_poisson.model.grouped_fit import GroupedFit, across_groups
 
@@ -50,12 +51,12 @@ def anova(*fits: Fit, test: Test | None = None) -> pl.DataFrame:
 def compare(**fits: Fit) -> pl.DataFrame:
     """The `glance` rows of fits on the same rows, with `model` and `delta_aic`."""
     _grouped(list(fits.values()), 1)
-    surveys = []
+    sources = []
     for name, fit in fits.items():
         if fit._origin is None:
             raise without_data("Comparing fits")
-        surveys.append((name, fit._origin.passes.survey))
-    for first, second in pairwise(surveys):
+        sources.append((name, fit._origin.passes))
+    for first, second in pairwise(sources):
         check_same_rows(first, second)
     keys, frames = next(iter(fits.values())).by, []
     for name, fit in fits.items():

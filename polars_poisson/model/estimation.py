@@ -9,11 +9,13 @@ from polars_poisson.data.dataset import Dataset, prepare
 from polars_poisson.data.sources import Input
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.survey import Survey
+from polars_poisson.formula.centring import uncentring
 from polars_poisson.inference.covariance import covariance
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.refit import problem_of
 from polars_poisson.inference.statistics import statistics
-from polars_poisson.inference.wald import UNDEFINED_VARIANCE, term_labels
+from polars_poisson.inference.wald import term_labels, why_undefined
+from polars_poisson.solver.solution import Solution
 from polars_poisson.solver.solve import solve
 
 
@@ -43,6 +45,9 @@ def estimate(
         )
     problem = problem_of(dataset, blocks)
     solution = solve(problem)
+    if _centring_moves_aliased(dataset, solution):
+        dataset = dataset.uncentred()
+        solution = solve(problem := problem_of(dataset, dataset.source()))
     if solution.information is None or not np.isfinite(solution.loss):
         raise FitError(
             "The likelihood overflows at every start. Check the scale of the counts, exposure "
@@ -55,6 +60,14 @@ def estimate(
     return Estimates(
         spec, dataset.encoding, solution, errors, found, dataset.level_totals, dropped
     ), dataset
+
+
+def _centring_moves_aliased(dataset: Dataset, solution: Solution) -> bool:
+    """An aliased column's coefficient is zero, which it must also be about the centres."""
+    if not any(len(predictor.aliased) for predictor in solution.predictors):
+        return False
+    matrix, aliased = uncentring(dataset.encoding), solution.is_aliased
+    return matrix is not None and bool(matrix[aliased][:, ~aliased].count_nonzero())
 
 
 def with_errors(
@@ -97,7 +110,8 @@ def variance_warning(estimates: Estimates) -> list[str]:
         return []
     undefined = np.isnan(estimates.std_errors) & (estimates.status == "ok")
     return [
-        f"{UNDEFINED_VARIANCE} for {_named(estimates, undefined)}, whose errors are null."
+        f"{why_undefined(estimates.covariance)} for {_named(estimates, undefined)}, whose errors "
+        "are null."
     ] * bool(undefined.any())
 
 

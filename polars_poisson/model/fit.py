@@ -1,28 +1,39 @@
 """`Fit`: a fitted model and its verbs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import polars as pl
 
 from polars_poisson.core.columns import Names, as_names, output, require_columns
-from polars_poisson.core.errors import FitError, warn
+from polars_poisson.core.errors import DataError, FitError, warn
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.batches import EVERY_ROLE, needed_columns
 from polars_poisson.data.dataset import Dataset, Passes
 from polars_poisson.data.files.reading import FilePath
+from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import Data, Frame, Input, as_frame, schema_of
+from polars_poisson.data.spec import NO_RATE, cluster_columns
 from polars_poisson.inference import adequacy, margins, wald
 from polars_poisson.inference.covariance import check_vcov
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.term_tests import term_tests
-from polars_poisson.model import diagnostics, frames, queries, summary, validation
+from polars_poisson.model import diagnostics, frames, summary, validation
+from polars_poisson.model.advice import error_advice
 from polars_poisson.model.estimation import variance_warning, with_errors
-from polars_poisson.model.scoring import Augmentation, ModelScorer, Observation, Prediction, Scorer
+from polars_poisson.model.queries import NullCount, Scoring, after
+from polars_poisson.model.scoring import (
+    Augmentation,
+    ModelScorer,
+    Observation,
+    Prediction,
+    Scorer,
+    check_unseen,
+)
 
 if TYPE_CHECKING:
     from polars_poisson.report.plots import FitPlots
@@ -49,10 +60,48 @@ class Origin:
 class Fit:
     """A fitted model. Make one with `fit` or `load`; it never changes afterwards."""
 
+    _recipe = Recipe()
+
     def __init__(
         self, estimates: Estimates, dataset: Dataset | None = None, origin: Origin | None = None
     ) -> None:
         self._estimates, self._dataset, self._origin = estimates, dataset, origin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle carries no column that the model does not use."""
+        state = {name: value for name, value in vars(self).items() if name != "_scorer"}
+        if self._origin:
+            passes = self._origin.passes.without_unused(*self._cluster_columns)
+            state["_origin"] = replace(self._origin, input=passes.input, passes=passes)
+            if dataset := state.get("_dataset"):
+                state["_dataset"] = replace(dataset, passes=passes)
+        return state
+
+    @property
+    def _cluster_columns(self) -> tuple[str, ...]:
+        assert self._origin
+        return cluster_columns(self._estimates.covariance.cluster, self._origin.input.schema)
+
+    def _with_recipe(self, recipe: Recipe) -> "Fit":
+        """The same fit, for input from which `recipe` makes its rows."""
+        fit = object.__new__(type(self))
+        steps = recipe.leading_to([*self.by, *needed_columns(self._scorer.spec)])
+        vars(fit).update(vars(self), _recipe=steps)
+        return fit
+
+    @cached_property
+    def _error_ratio(self) -> float:
+        if self._dataset is None:
+            return self._estimates.error_ratio
+        try:
+            with single_threaded_blas():
+                return adequacy.error_ratio(self._estimates, self._dataset)
+        except (DataError, RuntimeError):  # The rows, or their executor, are gone.
+            return float("nan")
+
+    @property
+    def _advice(self) -> str | None:
+        return error_advice(self._estimates, self._error_ratio)
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -92,7 +141,8 @@ class Fit:
             `"profile"` inverts the likelihood-ratio test. A separated coefficient then has one
             infinite limit.
         dist
-            The reference distribution: by default `"t"` for quasipoisson and otherwise `"z"`.
+            The reference distribution: by default `"t"` for quasipoisson and for clustered errors,
+            and otherwise `"z"`.
         include_reference
             Add a row for the reference level of each main effect.
         per
@@ -137,7 +187,7 @@ class Fit:
         estimates = with_errors(self._estimates, self._data("with_vcov"), vcov, names)
         for message in variance_warning(estimates):
             warn(message)
-        return Fit(estimates, self._dataset, self._origin)
+        return Fit(estimates, self._dataset, self._origin)._with_recipe(self._recipe)
 
     @single_threaded_blas()
     def anova(self, type: Literal[1, 2, 3] = 2, test: Test | None = None) -> pl.DataFrame:
@@ -233,6 +283,8 @@ class Fit:
     ) -> Frame:
         """The rows with their prediction. A null predictor gives null.
 
+        So does, with a warning, a row for which no estimate exists, as in a level without events.
+
         Parameters
         ----------
         type
@@ -249,91 +301,133 @@ class Fit:
         >>> fit.predict(pl.DataFrame({"Age": ["55+"]}), "rate", per=1000)["fitted"].round(2).item()
         5.22
         """
-        request = Prediction(type, per, conf_level, name, unseen).check(self._scorer.spec)
-        frame = as_frame(data, queries.columns_for(self._scorer, request))
-        return queries.scored(
-            self._scorer, frame, request, overwrite_fix="Choose another with name=."
+        return self._predicted(data, Prediction(type, per, conf_level, name, unseen))
+
+    def _predicted(self, data: Data, request: Prediction, nulls: NullCount | None = None) -> Frame:
+        scoring = Scoring(
+            self._scorer, request.check(self._scorer.spec), self._recipe, nulls or NullCount()
         )
+        frame = self._new_rows(data, scoring.inputs())
+        return scoring.added_to(frame, overwrite_fix="Choose another with name=.")
 
     def expr(
         self, type: PredictionType = "count", per: float = 1, unseen: Unseen = "raise"
     ) -> pl.Expr:
         """The prediction as a Polars expression, for use in any query."""
-        return queries.expression(
-            self._scorer, Prediction(type, per, unseen=unseen).check(self._scorer.spec)
-        )
+        request = Prediction(type, per, unseen=unseen).check(self._scorer.spec)
+        return Scoring(self._scorer, request, self._recipe).expression()
 
-    def _rows(self, data: Data | None, verb: str) -> Frame:
+    def _new_rows(self, data: Data, used: Sequence[str]) -> Frame:
+        return as_frame(data, used, self._recipe.reading)
+
+    def _rows(self, data: Data | None, verb: str) -> tuple[Frame, Recipe]:
         if data is not None:
             self._scorer.spec.check_applies_to_new_rows()
-            return as_frame(data, [*self.by, *needed_columns(self._scorer.spec)])
+            used = self._recipe.inputs([*self.by, *needed_columns(self._scorer.spec)])
+            return self._new_rows(data, used), self._recipe
         if self._origin is None:
             raise without_data(verb)
-        return self._origin.frame
+        return self._origin.frame, Recipe()
 
-    def augment(self, data: Data | None = None, prefix: str = "") -> Frame:
+    def _learn_leverage(self) -> object:
+        return getattr(self._scorer, "leverage", None)
+
+    def augment(
+        self, data: Data | None = None, prefix: str = "", *, unseen: Unseen = "raise"
+    ) -> Frame:
         """Every row, in order, with its fitted value, residuals, leverage and Cook's distance.
 
         Rows that the fit dropped get nulls. So do the residuals of `data` that has no response.
+        Separated rows have a fitted value of 0, but in `data` they are null, as for `predict`.
         """
-        frame, spec = self._rows(data, "augment without data"), self._scorer.spec
+        (frame, recipe), spec = self._rows(data, "augment without data"), self._scorer.spec
         present = set(schema_of(frame))
         roles = tuple(
             role
             for role in EVERY_ROLE
-            if role in ("offset", "exposure") or present >= set(needed_columns(spec, [role]))
+            if role in ("offset", "exposure")
+            or present >= set(recipe.inputs(needed_columns(spec, [role]), present))
         )
-        request = Augmentation(prefix, roles, strict=data is not None)
-        result = queries.scored(self._scorer, frame, request, overwrite_fix="Pass a prefix=.")
-        if isinstance(result, pl.DataFrame):
-            return result
+        if not spec.has_rate:
+            warn(f"fitted_rate is null. {NO_RATE}")
+        request = Augmentation(
+            prefix, roles, None if data is None else check_unseen(unseen), spec.has_rate
+        )
 
-        def prepare() -> object:
+        def prepare() -> None:
             if data is None and self._origin:
                 self._origin.passes.verify()
             # With absorbed factors this reads the rows, which a streaming step must not do.
-            return getattr(self._scorer, "leverage", None)
+            self._learn_leverage()
 
-        return queries.after(prepare, result)
-
-    def _observed(
-        self, data: Data | None, names: Sequence[str], keep: Sequence[str] = ()
-    ) -> pl.LazyFrame:
-        """The usable rows, as `keep` and the named parts of `Observation`."""
-        frame, request = (
-            self._rows(data, "This diagnostic").lazy(),
-            Observation(("y", *names), strict=data is not None),
+        if isinstance(frame, pl.DataFrame):
+            prepare()
+        result = Scoring(self._scorer, request, recipe).added_to(
+            frame, overwrite_fix="Pass a prefix=."
         )
+        return result if isinstance(result, pl.DataFrame) else after(prepare, result)
+
+    def _scored(
+        self, data: Data | None, names: Sequence[str], keep: Sequence[str], unseen: str
+    ) -> pl.LazyFrame:
+        """Every row, as `keep` and the named parts of `Observation`."""
+        frame, recipe = self._rows(data, "This diagnostic")
+        request = Observation(("y", *names), None if data is None else check_unseen(unseen))
         if data is None and self._origin:
             self._origin.passes.verify()
-        require_columns(keep, schema_of(frame))
+        keep = list(dict.fromkeys([*self.by, *keep]))
+        # Here the keys of the result are the model's own columns, not the input's.
+        wanted = [*keep, *needed_columns(self._scorer.spec, request.roles(self._scorer.spec))]
+        rows = frame.lazy()
+        require_columns(recipe.inputs(keep, schema_of(rows)), schema_of(rows))
+        rows = recipe.leading_to(wanted, schema_of(rows)).applied(rows)
         marked = [validation.own(name).meta.output_name() for name in request.names]
-        rows = queries.scored(
-            self._scorer, frame, request, keep=list(dict.fromkeys([*self.by, *keep])), names=marked
-        )
-        return rows.lazy().filter(validation.own("y").is_not_null())
+        return Scoring(self._scorer, request).added_to(rows, keep=keep, names=marked).lazy()
 
-    def evaluate(self, data: Data, by: Names = ()) -> pl.DataFrame:
-        """How well the model predicts new data: totals, Poisson deviance, D2 and Gini."""
+    def _observed(
+        self,
+        data: Data | None,
+        names: Sequence[str],
+        keep: Sequence[str] = (),
+        unseen: str = "raise",
+    ) -> pl.LazyFrame:
+        return self._scored(data, names, keep, unseen).filter(validation.own("y").is_not_null())
+
+    def evaluate(self, data: Data, by: Names = (), *, unseen: Unseen = "raise") -> pl.DataFrame:
+        """How well the model predicts new data: totals, Poisson deviance, D2 and Gini.
+
+        `n_dropped` counts the rows that were left out, for a null or for want of a prediction.
+        """
         keys = list(dict.fromkeys([*self.by, *as_names(by)]))
-        return validation.evaluate(self._observed(data, validation.NEEDED, keys), keys)
+        result = validation.evaluate(self._scored(data, validation.NEEDED, keys, unseen), keys)
+        if self._scorer.spec.has_rate:
+            return result
+        warn(f"gini is null. {NO_RATE}")
+        return result.with_columns(gini=pl.lit(None, pl.Float64))
 
-    def calibration(self, data: Data, bins: int = 10) -> pl.DataFrame:
+    def calibration(self, data: Data, bins: int = 10, *, unseen: Unseen = "raise") -> pl.DataFrame:
         """Observed and expected rates in bins of equal exposure, from low to high prediction."""
-        return validation.calibration(self._observed(data, validation.NEEDED), self.by, bins)
+        self._scorer.spec.require_rate()
+        return validation.calibration(
+            self._scored(data, validation.NEEDED, (), unseen), self.by, bins
+        )
 
-    def rootogram(self, data: Data | None = None, *, max_count: int | None = None) -> pl.DataFrame:
+    def rootogram(
+        self, data: Data | None = None, *, max_count: int | None = None, unseen: Unseen = "raise"
+    ) -> pl.DataFrame:
         """For each count `k`, how many rows have it and how many the model expects."""
-        rows = self._observed(data, diagnostics.NEEDED)
+        rows = self._observed(data, diagnostics.NEEDED, unseen=unseen)
         bands = diagnostics.by_mean(
             rows, diagnostics.DEFAULT_COUNT if max_count is None else max_count
         )
         return diagnostics.rootogram(bands, self._estimates.solution.family, max_count)
 
-    def mean_variance(self, data: Data | None = None, *, bins: int = 20) -> pl.DataFrame:
+    def mean_variance(
+        self, data: Data | None = None, *, bins: int = 20, unseen: Unseen = "raise"
+    ) -> pl.DataFrame:
         """In bins of fitted mean, the variance about the fit beside the model's own variance."""
         return diagnostics.mean_variance(
-            diagnostics.by_mean(self._observed(data, diagnostics.NEEDED), 0), bins
+            diagnostics.by_mean(self._observed(data, diagnostics.NEEDED, unseen=unseen), 0), bins
         )
 
     @property
@@ -351,10 +445,13 @@ class Fit:
         """Write the model as versioned JSON, without any rows. `load` reads it back."""
         from polars_poisson.model.saving import write_model
 
-        return write_model(self._scorer, path)
+        return write_model(self._saved_form(), self._recipe, path)
+
+    def _saved_form(self) -> Scorer:
+        return ModelScorer(replace(self._estimates, error_ratio=self._error_ratio))
 
     def _summary(self) -> summary.Summary:
-        return summary.of_fit(self._estimates, self.tidy())
+        return summary.of_fit(self._estimates, self.tidy(), self._advice)
 
     def __repr__(self) -> str:
         return self._summary().text()

@@ -15,6 +15,7 @@ from polars_poisson.data.spec import (
     Measure,
     Reference,
     Spec,
+    cluster_columns,
     formula_columns,
     make_spec,
     measure_columns,
@@ -70,7 +71,7 @@ def fit(
     zero
         For `family="zip"`, the formula of the structural zeros. The default is `"~ 1"`.
     vcov, cluster
-        Robust errors, or one or two columns to cluster them on.
+        Robust errors, or the columns to cluster them on. `"a:b"` is the combination of two.
     reference
         `{"trt": "placebo"}` moves that level to the front. `"largest"` takes each factor's level
         with most exposure.
@@ -100,7 +101,13 @@ def fit(
         )
     measures = {"exposure": exposure, "weights": weights, "freq": freq}
     is_file = not isinstance(data, pl.DataFrame | pl.LazyFrame)
-    used = columns_used(formula, zero, *measures.values(), *keys, *clusters) if is_file else None
+    used = (
+        columns_used(
+            formula, zero, *measures.values(), *keys, *clusters, *cluster_columns(clusters)
+        )
+        if is_file
+        else None
+    )
     source = open_input(data, used, executor)
     spec = make_spec(
         formula,

@@ -33,12 +33,10 @@ class TidyOptions:
         check_choice("dist", self.dist, (None, "z", "t"))
         check_per(self.per)
 
-    def degrees(self, family: str, df_residual: Any) -> Any:
-        return (
-            df_residual
-            if (self.dist or ("t" if family == "quasipoisson" else "z")) == "t"
-            else np.inf
-        )
+    def degrees(self, default: Any, df_residual: Any) -> Any:
+        if self.dist == "z":
+            return np.inf
+        return df_residual if self.dist == "t" and np.isinf(default).all() else default
 
     def shifts(self, encoding: Encoding, names: Sequence[tuple[int, Coefficient]]) -> Array:
         """`per` moves the intercept or, without one, the levels that stand in for it."""
@@ -92,9 +90,11 @@ def _reference_rows(estimates: Estimates) -> list[tuple[int, tuple[int, Coeffici
 
 def tidy(estimates: Estimates, dataset: Dataset | None, options: TidyOptions) -> pl.DataFrame:
     names, status = list(estimates.names), estimates.status.tolist()
+    if options.per != 1:
+        estimates.spec.require_rate()
     shifts = options.shifts(estimates.encoding, names)
-    values = np.where(estimates.status == "ok", estimates.coefficients + shifts, np.nan)
-    degrees = options.degrees(estimates.spec.family, estimates.statistics["df_residual"])
+    values = np.where(estimates.status == "ok", estimates.values + shifts, np.nan)
+    degrees = options.degrees(estimates.degrees, estimates.statistics["df_residual"])
     numbers = wald_columns(
         values, estimates.std_errors, degrees, options.conf_level, exponentiate=options.exponentiate
     )
@@ -120,6 +120,7 @@ def glance_values(estimates: Estimates) -> dict[str, Any]:
         **estimates.statistics,
         "family": estimates.spec.family,
         "vcov": estimates.covariance.label,
+        "n_clusters": estimates.covariance.n_clusters,
         "message": message,
     }
     return {name: found.pop(name) for name in GLANCE} | found
@@ -129,17 +130,18 @@ def absorbed_effects(estimates: Estimates) -> pl.DataFrame:
     encoding, count = estimates.encoding, estimates.solution.count
     if not encoding.parts[0].absorbed:
         raise FitError("The model has no absorbed factors. They go after '|', as in y ~ x | firm.")
-    frames = []
+    frames, constant = [], estimates.values[0]
     for position, part in zip(encoding.parts[0].absorbed, count.design.layout.effects, strict=True):
         item, totals = encoding.learnt[position], estimates.level_totals[encoding.slots[position]]
         frames.append(
             output(
                 factor=pl.repeat(item.variable.name, item.size, eager=True),
                 level=item.levels,
-                estimate=np.where(totals.events > 0, count.coefficients[part], np.nan),
-                exposure=totals.exposure,
+                estimate=np.where(totals.events > 0, count.coefficients[part] + constant, np.nan),
+                exposure=totals.exposure * (1 if estimates.spec.has_rate else np.nan),
                 events=totals.events,
                 status=pl.Series(["separated", "ok"]).gather((totals.events > 0).astype(int)),
             )
         )
+        constant = 0.0
     return pl.concat(frames)

@@ -16,7 +16,7 @@ from polars_poisson.core.progress import tracked
 from polars_poisson.data.dataset import Passes
 from polars_poisson.data.groups import find_groups, shards
 from polars_poisson.data.sources import Input
-from polars_poisson.data.spec import Spec
+from polars_poisson.data.spec import Spec, cluster_columns
 from polars_poisson.data.survey import survey
 from polars_poisson.inference.covariance import check_vcov
 from polars_poisson.inference.estimates import coefficient_names
@@ -46,7 +46,22 @@ class GroupedFit(Fit):
         self, groups: Groups, settings: Settings | None = None, origin: Origin | None = None
     ) -> None:
         self._groups, self._settings, self._origin = groups, settings, origin
-        self._scorer = groups
+
+    @property
+    def _scorer(self) -> Groups:
+        return self._groups
+
+    def _saved_form(self) -> Groups:
+        return self._groups
+
+    @property
+    def _cluster_columns(self) -> tuple[str, ...]:
+        assert self._origin and self._settings
+        return cluster_columns(self._settings.cluster, self._origin.input.schema)
+
+    def _learn_leverage(self) -> None:
+        if self._origin and self._settings:
+            self._groups.learn_leverage(self._origin.input, self._settings.budget)
 
     def _members(self, *, rows: bool, only: int | None = None) -> Iterator[Fit | None]:
         """Each group as a fit of its own. To have `rows`, it is fitted from them again."""
@@ -56,7 +71,7 @@ class GroupedFit(Fit):
             yield from (Fit(own) if (own := groups.member(group)) else None for group in numbers)
             return
         origin.passes.verify()
-        others = list(origin.input.schema) if only is not None else settings.cluster
+        others = list(origin.input.schema) if only is not None else self._cluster_columns
         for shard in shards(origin.input, groups.spec, self.by, settings.budget, others):
             for group in range(shard.keys.height):
                 if shard.first + group not in numbers:
@@ -80,7 +95,7 @@ class GroupedFit(Fit):
             raise FitError(
                 f"The group {listing(key)} has no model: {self._groups.failures[number]}"
             )
-        return fit
+        return fit._with_recipe(self._recipe)
 
     def _keyed(self, pieces: Iterable[Piece]) -> pl.DataFrame:
         numbers, results = zip(*pieces, strict=True)
@@ -95,6 +110,8 @@ class GroupedFit(Fit):
             return across_groups(
                 [self], lambda fit: fit._tidy(options), rows=options.conf_method == "profile"
             )
+        if options.per != 1:
+            self._groups.spec.require_rate()
         singles = (
             (group, frames.tidy(own, None, options)) for group, own in self._groups.singles.items()
         )
@@ -124,8 +141,9 @@ class GroupedFit(Fit):
         if not (self._origin and self._settings):
             raise without_data("with_vcov")
         check_vcov(vcov, names := as_names(cluster), self._groups.spec.family)
-        self._origin.passes.verify(*names)
-        return _fitted(self._origin, self.by, replace(self._settings, vcov=vcov, cluster=names))
+        self._origin.passes.verify(*cluster_columns(names, self._origin.input.schema))
+        settings = replace(self._settings, vcov=vcov, cluster=names)
+        return _fitted(self._origin, self.by, settings)._with_recipe(self._recipe)
 
     vcov = _per_group(Fit.vcov, rows=False)
     absorbed = _per_group(Fit.absorbed, rows=False)
@@ -152,7 +170,8 @@ def _stack_tidy(stack: Stacked, options: frames.TidyOptions) -> Piece:
     present = stack.present[stack.owns]
     values = (stack.coefficients + options.shifts(stack.encoding, names))[stack.owns]
     errors = np.sqrt(stack.covariance.variances()[stack.owns])
-    degrees = options.degrees(stack.spec.family, stack.statistics["df_residual"][member])
+    residual = stack.statistics["df_residual"][member]
+    degrees = options.degrees(residual if stack.spec.family == "quasipoisson" else np.inf, residual)
     values, errors = np.where(present, [values, errors], np.nan)
     numbers = wald_columns(
         values,
@@ -177,9 +196,11 @@ def _stack_glance(stack: Stacked) -> Piece:
             noted, [aliasing_note(names[empty[at]].tolist()) for at in noted]
         )
     labels = {"family": stack.spec.family, "vcov": stack.covariance.label}
-    found = stack.statistics | {
-        name: pl.repeat(text, count, eager=True) for name, text in labels.items()
-    }
+    found = (
+        stack.statistics
+        | {"n_clusters": np.full(count, np.nan)}
+        | {name: pl.repeat(text, count, eager=True) for name, text in labels.items()}
+    )
     return stack.members, output(**{name: found.get(name, messages) for name in GLANCE})
 
 

@@ -1,6 +1,7 @@
 """A model per group: the small ones stacked, the rest one by one through the usual path."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -8,16 +9,17 @@ import numpy as np
 import polars as pl
 
 from polars_poisson.core.blocks import Array
-from polars_poisson.core.errors import DataError, PoissonError, listing
+from polars_poisson.core.errors import DataError, PoissonError
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.batches import Reader
-from polars_poisson.data.encoder import UNSEEN_ADVICE
+from polars_poisson.data.dataset import prepare
 from polars_poisson.data.groups import Runs, Shard, find_groups, shards
+from polars_poisson.data.rules import Failures
 from polars_poisson.data.sources import InMemory, Input
-from polars_poisson.data.spec import Spec
+from polars_poisson.data.spec import Spec, cluster_columns
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.model.estimation import Settings, estimate
-from polars_poisson.model.scoring import ModelScorer, Request
+from polars_poisson.model.scoring import ModelScorer, Request, Scores, unseen_groups
 from polars_poisson.model.stacks import Stacked, can_stack, fit_stacked
 
 
@@ -47,41 +49,54 @@ class Groups:
     def _scorers(self) -> dict[int, ModelScorer]:
         return {group: ModelScorer(estimates) for group, estimates in self.singles.items()}
 
+    def learn_leverage(self, source: Input, budget: float) -> None:
+        """The leverage of absorbed factors needs each group's rows again."""
+        if not self.spec.formula.parts[0].absorbed:
+            return
+        for shard in shards(source, self.spec, tuple(self.keys), budget):
+            for group in range(shard.keys.height):
+                if scorer := self._scorers.get(shard.first + group):
+                    scorer.learn_leverage(prepare(shard.input(group), self.spec, budget)[0])
+
     def member(self, group: int) -> Estimates | None:
         stack, at = self._homes[:, group]
         return self.stacks[stack].member(at) if stack >= 0 else self.singles.get(group)
 
-    def score(self, frame: pl.DataFrame, request: Request) -> Array:
+    def score(self, frame: pl.DataFrame, request: Request) -> Scores:
         groups = find_groups(frame, self.table)
-        homes, values = (
-            self._homes[0].take(groups),
-            np.full((len(request.names), frame.height), np.nan),
-        )
+        values = np.empty((len(request.names), frame.height))
+        nulls, unseen = Counter[str](), Failures()
+        for rows, scores in self._pieces(frame, groups, request):
+            if len(rows) == frame.height:
+                return scores
+            values[:, rows], nulls, unseen = (
+                scores.values,
+                nulls + scores.nulls,
+                unseen + scores.unseen,
+            )
+        return Scores(values, nulls, unseen)
+
+    def _pieces(
+        self, frame: pl.DataFrame, groups: Array, request: Request
+    ) -> Iterator[tuple[Array, Scores]]:
+        homes = self._homes[0].take(groups)
         for number, stack in enumerate(self.stacks):
             rows = np.flatnonzero(homes == number)
-            if len(rows) == frame.height:
-                return stack.score(frame, request, self._homes[1].take(groups))
-            values[:, rows] = stack.score(frame[rows], request, self._homes[1].take(groups[rows]))
+            own = frame if len(rows) == frame.height else frame[rows]
+            yield rows, stack.score(own, request, self._homes[1].take(groups[rows]))
         rest = np.flatnonzero(homes < 0)
         runs = Runs(groups[rest] + 1, self.table.height + 1)
         for group in (np.flatnonzero(runs.sizes) - 1).tolist():
             rows = rest[runs[group + 1]]
             if group in self.singles:
-                values[:, rows] = self._scorers[group].score(frame[rows], request)
-            elif (
-                request.strict
-                and not (unknown := frame[rows, list(self.keys)].drop_nulls()).is_empty()
-            ):
+                yield rows, self._scorers[group].score(frame[rows], request)
+            else:
                 why = (
-                    f"has no model: {self.failures[group]}"
+                    f"It has no model: {self.failures[group]}"
                     if group >= 0
-                    else "was not in the fitted data."
+                    else "It was not in the fitted data."
                 )
-                raise DataError(
-                    f"The group {listing(unknown.row(0))} of {listing(self.keys)} {why} "
-                    f"{UNSEEN_ADVICE}"
-                )
-        return values
+                yield rows, unseen_groups(frame[rows, list(self.keys)], len(request.names), why)
 
 
 def _stack_of(shard: Shard, spec: Spec, settings: Settings) -> Stacked | None:
@@ -103,7 +118,9 @@ def _stack_of(shard: Shard, spec: Spec, settings: Settings) -> Stacked | None:
 
 def estimate_groups(source: Input, spec: Spec, by: tuple[str, ...], settings: Settings) -> Groups:
     found, tables = Groups(spec, pl.DataFrame()), []
-    for shard in shards(source, spec, by, settings.budget, settings.cluster):
+    for shard in shards(
+        source, spec, by, settings.budget, cluster_columns(settings.cluster, source.schema)
+    ):
         tables.append(shard.keys)
         alone = np.arange(tables[-1].height)
         if (

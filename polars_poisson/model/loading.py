@@ -1,43 +1,49 @@
 """Reading a saved model. Nothing in the file is ever run."""
 
 import json
+import zlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
 
 from polars_poisson.core.blocks import Array
 from polars_poisson.core.errors import DataError, PoissonError
+from polars_poisson.data.files.options import ReadOptions
 from polars_poisson.data.files.reading import FilePath, reading
 from polars_poisson.data.learning import check_width
-from polars_poisson.data.spec import Measure, Spec
+from polars_poisson.data.recipe import Recipe
+from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals
-from polars_poisson.formula.bases import Basis, NaturalSpline, Polynomial
+from polars_poisson.formula.bases import Basis, Centred, NaturalSpline, Polynomial
 from polars_poisson.formula.encoding import Encoding, Learnt
-from polars_poisson.formula.expressions import Compiler
 from polars_poisson.formula.syntax import parse_expression
 from polars_poisson.formula.terms import Formula, Part, Variable
+from polars_poisson.inference.covariance import model_covariance
 from polars_poisson.inference.estimates import Covariance, Estimates, design_of
 from polars_poisson.model import model_file as saved
 from polars_poisson.model.fit import Fit
 from polars_poisson.model.grouped_fit import GroupedFit
 from polars_poisson.model.groups import Groups
+from polars_poisson.model.migration import upgraded
 from polars_poisson.model.saving import checksum
 from polars_poisson.model.stacks import Stacked
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.families import POISSON, Family, NegativeBinomial, ZeroInflated
+from polars_poisson.solver.products import Ray
 from polars_poisson.solver.solution import Predictor, Solution
 
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
-
-
-def _measure(text: str) -> Measure:
-    node = parse_expression(text)
-    if node.kind == "name":
-        return node.value
-    return Compiler({name.value: pl.Float64() for name in node.names()}).number(node)
+_MALFORMED = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    zlib.error,
+)
 
 
 def _spec(spec: saved.SavedSpec) -> Spec:
@@ -55,8 +61,9 @@ def _spec(spec: saved.SavedSpec) -> Spec:
     return Spec(
         formula,
         spec.family,
-        {role: _measure(text) for role, text in spec.measures.items()},
+        {role: parse_expression(text) for role, text in spec.measures.items()},
         spec.zero,
+        is_table=spec.is_table,
     )
 
 
@@ -70,8 +77,15 @@ def _encoding(spec: Spec, fit: saved.SavedFit) -> Encoding:
                 if own.knots
                 else Polynomial(tuple(own.centres or ()), tuple(own.norms or ()))
             )
+        elif own.centre is not None and variable.kind == "number":
+            basis = Centred(own.centre)
         levels = pl.Series(own.levels or [], dtype=pl.String) if variable.reads_levels else None
-        learnt.append(Learnt(variable, levels, basis))
+        scores = (
+            _shaped(np.asarray(own.scores), len(own.levels or []))
+            if variable.kind == "score"
+            else None
+        )
+        learnt.append(Learnt(variable, levels, basis, scores))
         if (len(basis(np.zeros(1))) if basis else 1) != variable.degree or (
             levels is not None and levels.n_unique() < max(1, len(levels))
         ):
@@ -81,15 +95,30 @@ def _encoding(spec: Spec, fit: saved.SavedFit) -> Encoding:
     return encoding
 
 
-def _shaped(values: Any, *shape: int) -> Any:
-    return None if values is None else np.array(values).reshape(shape)
+def _shaped(values: Array | None, *shape: int) -> Any:
+    return None if values is None else values.reshape(shape)
 
 
-def _covariance(own: saved.SavedCovariance, *shape: int) -> tuple[Covariance, Array]:
-    covariance = Covariance(
-        _shaped(own.matrix, *shape), _shaped(own.floor, *shape), own.kind, tuple(own.cluster)
-    )
-    return covariance, _shaped(own.information, *shape)
+def _covariance(
+    own: saved.SavedCovariance, statistics: Any, *shape: int
+) -> tuple[Covariance, Array]:
+    information = _shaped(own.information, *shape)
+    covariance = model_covariance(information, statistics)
+    if own.matrix is not None:
+        covariance = Covariance(
+            bread=covariance.bread,
+            matrix=_shaped(own.matrix, *shape),
+            noise=_shaped(own.noise, *shape[:-2]),
+            exact=_shaped(own.exact, *shape),
+            kind=own.kind,
+            cluster=tuple(own.cluster),
+            cluster_counts=tuple(own.cluster_counts),
+        )
+    return covariance, information
+
+
+def _ray(own: saved.SavedRay, length: int) -> Ray:
+    return Ray(_shaped(own.vector, length), own.noise, own.share)
 
 
 def _predictor(design: Design, own: saved.SavedPredictor) -> Predictor:
@@ -105,9 +134,9 @@ def _predictor(design: Design, own: saved.SavedPredictor) -> Predictor:
         rank=own.rank,
         aliased=aliased,
         separated=separated,
-        directions=tuple(_shaped(direction, length) for direction in own.directions),
-        alias_probe=_shaped(own.alias_probe, length),
-        limit_probe=_shaped(own.limit_probe, length),
+        directions=tuple(_ray(direction, length) for direction in own.directions),
+        alias_probe=_ray(own.alias_probe, length) if own.alias_probe else None,
+        limit_probe=_ray(own.limit_probe, length) if own.limit_probe else None,
     )
 
 
@@ -116,7 +145,7 @@ def _single(spec: Spec, fit: saved.SavedSingle) -> Estimates:
     parts = zip(range(1 + (spec.family == "zip")), encoding.parts, fit.predictors, strict=True)
     predictors = tuple(_predictor(design_of(encoding, k), own) for k, _, own in parts)
     covariance, information = _covariance(
-        fit.covariance, *[sum(len(p.free) for p in predictors)] * 2
+        fit.covariance, found, *[sum(len(p.free) for p in predictors)] * 2
     )
     family: Family = NegativeBinomial(found["theta"]) if np.isfinite(found["theta"]) else POISSON
     solution = Solution(
@@ -139,13 +168,16 @@ def _single(spec: Spec, fit: saved.SavedSingle) -> Estimates:
             encoding.factors, fit.level_exposure, fit.level_events, strict=True
         )
     ]
-    return Estimates(spec, encoding, solution, covariance, found, totals, fit.dropped)
+    return Estimates(
+        spec, encoding, solution, covariance, found, totals, fit.dropped, fit.error_ratio
+    )
 
 
 def _stack(spec: Spec, fit: saved.SavedStack) -> Stacked:
     encoding = _encoding(spec, fit)
     count, width = len(fit.members), encoding.width(0)
-    covariance, information = _covariance(fit.covariance, count, width, width)
+    found = {name: _shaped(values, count) for name, values in fit.statistics.items()}
+    covariance, information = _covariance(fit.covariance, found, count, width, width)
     coefficients, owns, present = (
         _shaped(values, count, width) for values in (fit.coefficients, fit.owns, fit.present)
     )
@@ -153,7 +185,6 @@ def _stack(spec: Spec, fit: saved.SavedStack) -> Stacked:
         [_shaped(values, count, size) for values, size in zip(amounts, encoding.sizes, strict=True)]
         for amounts in (fit.level_exposure, fit.level_events)
     )
-    found = {name: _shaped(values, count) for name, values in fit.statistics.items()}
     return Stacked(
         spec,
         encoding,
@@ -161,8 +192,8 @@ def _stack(spec: Spec, fit: saved.SavedStack) -> Stacked:
         coefficients,
         information,
         covariance,
-        owns,
-        present,
+        owns != 0,
+        present != 0,
         found,
         exposure,
         events,
@@ -214,18 +245,20 @@ def load(path: FilePath) -> Fit:
         ) from None
     if not isinstance(file, dict) or file.get("format") != saved.FORMAT:
         raise DataError(f"{name} is not a saved polars_poisson model.")
-    if (found := file.get("format_version")) != saved.VERSION:
+    if (found := file.get("format_version")) not in range(1, saved.VERSION + 1):
         newer = " It is from a newer release: upgrade polars_poisson." * (
             isinstance(found, int) and found > saved.VERSION
         )
         raise DataError(
-            f"{name} has format version {found!r:.20}, and this release reads version "
+            f"{name} has format version {found!r:.20}, and this release reads versions 1 to "
             f"{saved.VERSION}.{newer}"
         )
     try:
         if checksum(file["model"]) != file["sha256"]:
             raise ValueError("its contents do not match its checksum")
-        fit = _fit(saved.SavedModel.model_validate(file["model"]))
+        model = saved.SavedModel.model_validate(upgraded(file["model"], file["format_version"]))
+        ReadOptions(**(options := cast(dict[str, Any], model.recipe.reading)))
+        fit = _fit(model)._with_recipe(Recipe(dict(model.recipe.columns), options))
         repr(fit)  # Touches every number, so that nothing fails later.
     except (*_MALFORMED, PoissonError, pl.exceptions.PolarsError) as error:
         raise DataError(f"{name} is damaged: {str(error)[:300]}.") from None

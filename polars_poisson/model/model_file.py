@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from polars_poisson.model.packing import Packed
+
 FORMAT = "polars_poisson model"
-VERSION = 1
+VERSION = 2
 
 Vector = list[float]
-Matrix = list[Vector]
 
 
 class Record(BaseModel):
@@ -40,42 +41,60 @@ class SavedSpec(Record):
     measures: dict[Literal["exposure", "weights", "freq"], str]
     variables: list[SavedVariable]
     parts: list[SavedPart]
+    is_table: bool = False
+
+
+class SavedRecipe(Record):
+    """Pairs of a name and its SQL, in order, and the options for reading files."""
+
+    columns: list[tuple[str, str]] = []
+    reading: dict[str, str | int | list[str]] = {}
 
 
 class SavedLearnt(Record):
     levels: list[str] | None = None
+    scores: Packed | None = None
     knots: Vector | None = None
     centres: Vector | None = None
     norms: Vector | None = None
+    centre: float | None = None
+
+
+class SavedRay(Record):
+    vector: Packed
+    noise: float
+    share: float
 
 
 class SavedPredictor(Record):
-    coefficients: Vector
+    coefficients: Packed
     free: list[int]
     aliased: list[int]
     separated: list[int]
     rank: int
     derived_at: list[int]
-    derived: Matrix
-    directions: Matrix
-    alias_probe: Vector | None
-    limit_probe: Vector | None
+    derived: Packed
+    directions: list[SavedRay]
+    alias_probe: SavedRay | None
+    limit_probe: SavedRay | None
 
 
 class SavedCovariance(Record):
-    """Matrices are flattened."""
+    """The model's own `matrix` is left out: it follows from the information, which is sparse."""
 
     kind: str
     cluster: list[str]
-    matrix: Vector
-    floor: Vector | None
-    information: Vector
+    cluster_counts: list[int]
+    information: Packed
+    matrix: Packed | None
+    noise: Packed | None
+    exact: Packed | None
 
 
 class SavedFit(Record):
     learnt: list[SavedLearnt]
-    level_exposure: Matrix
-    level_events: Matrix
+    level_exposure: list[Packed]
+    level_events: list[Packed]
     covariance: SavedCovariance
 
 
@@ -84,16 +103,17 @@ class SavedSingle(SavedFit):
     statistics: dict[str, bool | float]
     dropped: dict[str, int]
     rank_is_bound: bool
+    error_ratio: float = float("nan")
 
 
 class SavedStack(SavedFit):
-    """Arrays are flattened, group by group."""
+    """Arrays have a leading axis over the members."""
 
     members: list[int]
-    coefficients: Vector
-    owns: list[bool]
-    present: list[bool]
-    statistics: dict[str, Vector]
+    coefficients: Packed
+    owns: Packed
+    present: Packed
+    statistics: dict[str, Packed]
 
 
 class SavedKey(Record):
@@ -109,6 +129,7 @@ class SavedModel(Record):
     """Without `keys` there is one fit, `singles[0]`."""
 
     spec: SavedSpec
+    recipe: SavedRecipe = SavedRecipe()
     keys: list[SavedKey]
     singles: dict[int, SavedSingle]
     stacks: list[SavedStack]

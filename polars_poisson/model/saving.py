@@ -14,10 +14,9 @@ from polars_poisson.core.blocks import Array
 from polars_poisson.core.errors import FitError
 from polars_poisson.core.writing import replacing
 from polars_poisson.data.files.reading import FilePath
-from polars_poisson.data.spec import Measure, Spec
+from polars_poisson.data.recipe import Recipe
+from polars_poisson.data.spec import ModelMeasure, Spec
 from polars_poisson.formula.encoding import Encoding
-from polars_poisson.formula.from_polars import formula_text
-from polars_poisson.formula.syntax import quote
 from polars_poisson.inference.estimates import Covariance, Estimates
 from polars_poisson.model.groups import Groups
 from polars_poisson.model.model_file import FORMAT, VERSION, SavedModel
@@ -32,18 +31,13 @@ def checksum(model: Any) -> str:
     ).hexdigest()
 
 
-def _flat(array: Array | None) -> Any:
-    return None if array is None else np.ravel(array).tolist()
-
-
-def _measure(role: str, measure: Measure) -> str:
-    text = quote(measure) if isinstance(measure, str) else formula_text(measure)
-    if text is None:
+def _measure(role: str, measure: ModelMeasure) -> str:
+    if isinstance(measure, pl.Expr):
         raise FitError(
-            f"A saved model can keep only arithmetic on columns, and {role}= does more. "
+            f"A saved model can keep only arithmetic on columns of numbers, and {role}= does more. "
             "Make it a column with with_columns, and fit with that column's name."
         )
-    return text
+    return measure.text
 
 
 def _spec(spec: Spec) -> dict[str, Any]:
@@ -60,6 +54,7 @@ def _spec(spec: Spec) -> dict[str, Any]:
             for v in formula.variables
         ],
         "parts": [vars(part) for part in formula.parts],
+        "is_table": spec.is_table,
     }
 
 
@@ -70,32 +65,40 @@ def _common(
     covariance: Covariance,
     information: Array,
 ) -> dict[str, Any]:
-    bases = (
-        {name: getattr(item.basis, name, None) for name in ("knots", "centres", "norms")}
-        for item in encoding.learnt
-    )
-    matrices = {"matrix": covariance.matrix, "floor": covariance.floor, "information": information}
+    constants = "knots", "centres", "norms", "centre"
     return {
         "learnt": [
-            basis | {"levels": item.labels or None}
-            for item, basis in zip(encoding.learnt, bases, strict=True)
+            {name: getattr(item.basis, name, None) for name in constants}
+            | {"levels": item.labels or None, "scores": item.scores}
+            for item in encoding.learnt
         ],
-        "level_exposure": list(map(_flat, exposure)),
-        "level_events": list(map(_flat, events)),
-        "covariance": {"kind": covariance.kind, "cluster": covariance.cluster}
-        | {k: _flat(m) for k, m in matrices.items()},
+        "level_exposure": exposure,
+        "level_events": events,
+        "covariance": {
+            name: getattr(covariance, name)
+            for name in ("kind", "cluster", "cluster_counts", "noise", "exact")
+        }
+        | {
+            "information": information,
+            "matrix": covariance.matrix if covariance.is_robust else None,
+        },
     }
 
 
 def _predictor(predictor: Predictor) -> dict[str, Any]:
-    vectors = "coefficients", "free", "aliased", "separated", "alias_probe", "limit_probe"
-    design = predictor.design
-    return {name: _flat(getattr(predictor, name)) for name in vectors} | {
+    design, rays = (
+        predictor.design,
+        {"alias_probe": predictor.alias_probe, "limit_probe": predictor.limit_probe},
+    )
+    return {
+        **{name: getattr(predictor, name).tolist() for name in ("free", "aliased", "separated")},
+        **{name: ray and ray._asdict() for name, ray in rays.items()},
+        "coefficients": predictor.coefficients,
         "rank": predictor.rank,
         "derived_at": design.derived_at,
         # Their absorbed part serves only leverage and robust errors, which need the rows.
-        "derived": [_flat(vector[: design.layout.width]) for vector in design.derived],
-        "directions": list(map(_flat, predictor.directions)),
+        "derived": np.array([vector[: design.layout.width] for vector in design.derived]),
+        "directions": [ray._asdict() for ray in predictor.directions],
     }
 
 
@@ -110,6 +113,7 @@ def _single(estimates: Estimates) -> dict[str, Any]:
         },
         "dropped": estimates.dropped,
         "rank_is_bound": solution.rank_is_bound,
+        "error_ratio": estimates.error_ratio,
     }
 
 
@@ -121,14 +125,8 @@ def _stack(stack: Stacked) -> dict[str, Any]:
         stack.covariance,
         stack.information,
     )
-    arrays = {
-        name: _flat(getattr(stack, name)) for name in ("members", "coefficients", "owns", "present")
-    }
-    return (
-        common
-        | arrays
-        | {"statistics": {name: _flat(v.astype(float)) for name, v in stack.statistics.items()}}
-    )
+    names = "coefficients", "owns", "present", "statistics"
+    return common | {"members": stack.members.tolist()} | {n: getattr(stack, n) for n in names}
 
 
 def _key(series: pl.Series) -> dict[str, Any]:
@@ -148,7 +146,7 @@ def _key(series: pl.Series) -> dict[str, Any]:
     }
 
 
-def write_model(scorer: Scorer, path: FilePath) -> Path:
+def write_model(scorer: Scorer, recipe: Recipe, path: FilePath) -> Path:
     groups = (
         Groups(scorer.spec, pl.DataFrame(), singles={0: scorer.estimates})
         if isinstance(scorer, ModelScorer)
@@ -158,6 +156,7 @@ def write_model(scorer: Scorer, path: FilePath) -> Path:
     record = SavedModel.model_validate(
         {
             "spec": _spec(groups.spec),
+            "recipe": {"columns": list(recipe.columns.items()), "reading": recipe.reading},
             "keys": list(map(_key, groups.table)),
             "singles": {group: _single(estimates) for group, estimates in groups.singles.items()},
             "stacks": list(map(_stack, groups.stacks)),

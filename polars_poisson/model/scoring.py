@@ -1,8 +1,9 @@
 """A model applied to rows: predictions, residuals and leverage, a batch at a time."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,24 +22,43 @@ from polars_poisson.core.blocks import (
 )
 from polars_poisson.core.columns import AUGMENT
 from polars_poisson.core.errors import (
-    DataError,
     UsageError,
     check_choice,
     check_conf_level,
     check_per,
-    printable,
+    listing,
 )
 from polars_poisson.core.parallel import each
-from polars_poisson.data.batches import EVERY_ROLE, Batch, Reader
+from polars_poisson.data.batches import EVERY_ROLE, Reader
 from polars_poisson.data.dataset import Dataset
-from polars_poisson.data.encoder import UNSEEN_ADVICE, encode_known
+from polars_poisson.data.encoder import encode_known, unseen_rows
+from polars_poisson.data.rules import Failures
 from polars_poisson.data.spec import Spec
+from polars_poisson.formula.encoding import Encoding
 from polars_poisson.inference.estimates import Estimates, defined
 from polars_poisson.inference.leverage import EXACT_FIT, Leverage
 from polars_poisson.inference.wald import cutoff
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.families import Family, ZeroInflated, count_mean
 from polars_poisson.solver.products import Form, Products
+
+NO_ESTIMATE = "no estimate"
+_UNSEEN = "an unseen level, combination or group"
+# Beyond these log odds, a zero part that is at its boundary has run off to certainty.
+_CERTAIN_ZERO = 12.0
+
+
+def check_unseen(unseen: str) -> str:
+    check_choice("unseen", unseen, ("raise", "null"))
+    return unseen
+
+
+class Scores(NamedTuple):
+    """A row of values for each name of a request, with NaN for null, and why rows are null."""
+
+    values: Array
+    nulls: Counter[str]
+    unseen: Failures
 
 
 class Linear(NamedTuple):
@@ -59,7 +79,9 @@ class Request(Protocol):
     @property
     def names(self) -> Sequence[str]: ...
     @property
-    def strict(self) -> bool: ...
+    def unseen(self) -> str | None:
+        """What an unseen level gives. None for the fit's own rows."""
+
     @property
     def needs(self) -> str | None: ...
     def roles(self, spec: Spec) -> Sequence[str]: ...
@@ -76,8 +98,10 @@ class Prediction:
 
     def check(self, spec: Spec) -> "Prediction":
         check_choice("type", self.kind, ("count", "response", "rate", "link", "zero"))
-        check_choice("unseen", self.unseen, ("raise", "null"))
+        check_unseen(self.unseen)
         check_per(self.per)
+        if self.kind == "rate":
+            spec.require_rate()
         if self.kind == "zero" and spec.family != "zip":
             raise UsageError(
                 "type='zero' is the probability of a structural zero, and needs family='zip'."
@@ -99,10 +123,6 @@ class Prediction:
     @property
     def names(self) -> list[str]:
         return [self.name + end for end in (("", "_low", "_high") if self.conf_level else ("",))]
-
-    @property
-    def strict(self) -> bool:
-        return self.unseen == "raise"
 
     @property
     def needs(self) -> str | None:
@@ -149,7 +169,8 @@ class Augmentation:
 
     prefix: str
     read: tuple[str, ...]
-    strict: bool
+    unseen: str | None
+    has_rate: bool
     needs = "spread"
 
     @property
@@ -174,7 +195,8 @@ class Augmentation:
         left = np.where(hat < 1, 1 - hat, np.nan)
         standard = deviance / (linear.scale * np.sqrt(left))
         cook = (pearson / (left * linear.scale)) ** 2 * hat / linear.rank
-        return [mean, _fitted_rate(block, linear), pearson, deviance, standard, hat, cook]
+        rate = _fitted_rate(block, linear) if self.has_rate else missing
+        return [mean, rate, pearson, deviance, standard, hat, cook]
 
 
 def residuals(
@@ -195,13 +217,11 @@ class Observation:
     """The raw material of hold-out checks and diagnostics."""
 
     names: tuple[str, ...]
-    strict: bool
+    unseen: str | None
     needs = None
 
     def roles(self, spec: Spec) -> Sequence[str]:
-        return (
-            EVERY_ROLE if not self.strict else [role for role in EVERY_ROLE if role != "required"]
-        )
+        return [role for role in EVERY_ROLE if role != "required" or self.unseen is None]
 
     def __call__(self, block: Block, linear: Linear) -> list[Array]:
         family, etas, y = linear.family, linear.etas, floats(block.y)
@@ -231,19 +251,64 @@ class Scorer(Protocol):
     @property
     def keys(self) -> Sequence[str]: ...
 
-    def score(self, frame: pl.DataFrame, request: Request) -> Array:
-        """A row of values for each of the request's names, with NaN for null."""
+    def score(self, frame: pl.DataFrame, request: Request) -> Scores: ...
 
 
-def read_rows(
-    spec: Spec, frame: pl.DataFrame, request: Request
-) -> tuple[Batch | None, Array | None]:
-    batch, kept, _, failures = Reader(spec, frame.schema, request.roles(spec))(frame)
+class Judged(NamedTuple):
+    """A model of some rows, and the two ways in which it can have nothing to say of one."""
+
+    linear: Linear
+    is_open: Array
+    has_no_estimate: Array
+
+
+def score_rows(
+    spec: Spec,
+    encoding: Encoding,
+    frame: pl.DataFrame,
+    request: Request,
+    judge: Callable[[Block, Array], Judged],
+    rows_at_once: int,
+) -> Scores:
+    """The one rule for what is estimable. `judge` takes a block and its rows' places in `frame`."""
+    batch, kept, dropped, failures = Reader(spec, frame.schema, request.roles(spec))(frame)
     failures.raise_if_any()
-    return batch, kept
+    if batch is None:
+        return Scores(np.full((len(request.names), frame.height), np.nan), dropped, Failures())
+    block, unseen, report = encode_known(encoding, batch)
+    places = np.arange(len(block)) if kept is None else np.flatnonzero(kept)
+    values = np.empty((len(request.names), len(block)))
+    is_open, has_no_estimate = np.empty((2, len(block)), bool)
+
+    def fill(part: slice) -> None:
+        rows = block.take(part)
+        linear, is_open[part], has_no_estimate[part] = judge(rows, places[part])
+        for row, column in zip(values, request(rows, linear), strict=True):
+            row[part] = column
+
+    each(fill, even_slices(len(block), rows_at_once), parallel=len(block) > MORSEL_ROWS)
+    if unseen is not None:
+        is_open &= ~unseen
+    if is_open.any():
+        report += _not_estimable(spec, frame, places[is_open])
+    unseen = is_open if unseen is None else unseen | is_open
+    causes = {_UNSEEN: unseen, NO_ESTIMATE: has_no_estimate & ~unseen}
+    for cause, rows in causes.items():
+        if count := int(np.count_nonzero(rows)):
+            values[:, rows], dropped[cause] = np.nan, count
+    return Scores(_placed(values, kept), dropped, report)
 
 
-def placed(values: Array, kept: Array | None) -> Array:
+def unseen_groups(keys: pl.DataFrame, count: int, why: str) -> Scores:
+    """For rows whose group has no model. A null key is a missing value, and no fault."""
+    examples = [listing(row) for row in keys.drop_nulls().unique(maintain_order=True).head().rows()]
+    known = keys.drop_nulls().height
+    report = unseen_rows(", ".join(keys.columns), "a group with a model", known, examples, why)
+    values = np.full((count, keys.height), np.nan)
+    return Scores(values, Counter({_UNSEEN: keys.height}), report if known else Failures())
+
+
+def _placed(values: Array, kept: Array | None) -> Array:
     if kept is None:
         return values
     result = np.full((len(values), len(kept)), np.nan)
@@ -252,15 +317,14 @@ def placed(values: Array, kept: Array | None) -> Array:
     return result
 
 
-def not_estimable(spec: Spec, frame: pl.DataFrame, rows: Array) -> DataError:
+def _not_estimable(spec: Spec, frame: pl.DataFrame, rows: Array) -> Failures:
     names = dict.fromkeys(name for variable in spec.formula.variables for name in variable.columns)
     first = frame.row(int(rows[0]), named=True)
-    example = printable(", ".join(f"{name}={first[name]!r}" for name in list(names)[:12]))
-    return DataError(
-        f"The fitted data do not determine a prediction for {len(rows):,} row(s), such as "
-        f"{example}: "
-        f"the combination is unseen or not estimable. {UNSEEN_ADVICE}"
+    example = ", ".join(f"{name}={first[name]!r}" for name in list(names)[:12])
+    why = (
+        "The fitted data do not determine a prediction: the combination is unseen or not estimable."
     )
+    return unseen_rows(", ".join(list(names)[:12]), "estimable", len(rows), [example], why)
 
 
 @dataclass(frozen=True, eq=False)
@@ -276,10 +340,12 @@ class ModelScorer:
 
     @property
     def leverage(self) -> Leverage | None:
+        return self.learn_leverage(self.dataset) if not self._leverage else self._leverage[0]
+
+    def learn_leverage(self, dataset: Dataset | None) -> Leverage | None:
         # Not a cached_property, whose lock would stall the Polars threads that this may need.
-        if not self._leverage:
-            count = self.estimates.scoring[0]
-            self._leverage.append(Leverage.of(self.estimates.solution, count, self.dataset))
+        count = self.estimates.scoring[0]
+        self._leverage[:] = [Leverage.of(self.estimates.solution, count, dataset)]
         return self._leverage[0]
 
     @cached_property
@@ -302,12 +368,22 @@ class ModelScorer:
             variance < 1e6, variance, np.nan
         )  # Beyond this, the zero part is at its boundary.
 
-    def _block(self, request: Request, block: Block) -> tuple[list[Array], Array]:
-        estimates, needs = self.estimates, request.needs
+    def _judged(self, request: Request, block: Block, _: Array) -> Judged:
+        estimates, needs, predictors = self.estimates, request.needs, self.estimates.scoring
         # Derived columns serve variances only.
-        designs = (p.design if needs else Design(p.design.layout) for p in estimates.scoring)
+        designs = (p.design if needs else Design(p.design.layout) for p in predictors)
         products = [Products(design, block) for design in designs]
-        etas = [p.extrapolated(x) for p, x in zip(estimates.scoring, products, strict=True)]
+        is_open = has_no_estimate = np.zeros(len(block), bool)
+        if request.unseen is None:
+            predictors = tuple(replace(p, alias_probe=None, limit_probe=None) for p in predictors)
+        pairs = list(zip(predictors, products, strict=True))
+        etas = [p.extrapolated(x) for p, x in pairs]
+        if request.unseen is not None:
+            has_no_estimate = ~np.isfinite(reduce(np.add, etas))
+            if has_no_estimate.any():
+                is_open = reduce(np.logical_or, (p.is_unlike_data(x) for p, x in pairs))
+            if len(etas) > 1 and len(predictors[1].separated):
+                has_no_estimate |= etas[1] > _CERTAIN_ZERO
         linear = Linear(
             family=estimates.solution.family,
             etas=etas,
@@ -317,33 +393,11 @@ class ModelScorer:
             scale=estimates.statistics["scale"],
             rank=estimates.solution.rank,
         )
-        return request(block, linear), np.isnan(etas[0] if len(etas) == 1 else etas[0] + etas[1])
+        return Judged(linear, is_open, has_no_estimate)
 
-    def score(self, frame: pl.DataFrame, request: Request) -> Array:
-        batch, kept = read_rows(self.spec, frame, request)
-        if batch is None:
-            return np.full((len(request.names), frame.height), np.nan)
-        block, unseen = encode_known(self.estimates.encoding, batch, strict=request.strict)
-        values, undetermined = (
-            np.empty((len(request.names), len(block))),
-            np.empty(len(block), bool),
-        )
-
-        def fill(part: slice) -> None:
-            columns, undetermined[part] = self._block(request, block.take(part))
-            for row, column in zip(values, columns, strict=True):
-                row[part] = column
-
-        width = (
-            len(self.estimates.status) if request.needs and len(self.estimates.scoring) > 1 else 1
-        )
-        size = min(self.estimates.scoring[0].design.block_rows, 64 * BLOCK_ROWS // width)
-        each(fill, even_slices(len(block), size), parallel=len(block) > MORSEL_ROWS)
-        if request.strict and undetermined.any():
-            rows = np.flatnonzero(undetermined)
-            raise not_estimable(
-                self.spec, frame, rows if kept is None else np.flatnonzero(kept)[rows]
-            )
-        if unseen is not None:
-            values[:, unseen] = np.nan
-        return placed(values, kept)
+    def score(self, frame: pl.DataFrame, request: Request) -> Scores:
+        estimates = self.estimates
+        width = len(estimates.status) if request.needs and len(estimates.scoring) > 1 else 1
+        size = min(estimates.scoring[0].design.block_rows, 64 * BLOCK_ROWS // width)
+        judge = partial(self._judged, request)
+        return score_rows(self.spec, estimates.encoding, frame, request, judge, size)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, Scatter, even_slices, scaled
+from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, Scatter, scaled
 from polars_poisson.core.parallel import WORKERS, each
 from polars_poisson.data.batches import Batch
-from polars_poisson.data.encoder import encode, encode_known
+from polars_poisson.data.encoder import encode
 from polars_poisson.data.groups import Runs
 from polars_poisson.data.learning import learn
 from polars_poisson.data.spec import LARGEST, Spec
@@ -33,12 +33,11 @@ from polars_poisson.inference.estimates import Covariance, Estimates, defined, d
 from polars_poisson.inference.leverage import Leverage
 from polars_poisson.inference.statistics import cancels, null_deviance, summarise
 from polars_poisson.model.estimation import Settings
-from polars_poisson.model.scoring import Linear, Request, not_estimable, placed, read_rows
+from polars_poisson.model.scoring import Judged, Linear, Request, Scores, score_rows
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.families import POISSON
 from polars_poisson.solver.likelihood import joint_matrix
-from polars_poisson.solver.linalg import inverse
-from polars_poisson.solver.products import Form, Products
+from polars_poisson.solver.products import Form, Products, Ray
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.stacked import solve_stack
 
@@ -101,12 +100,17 @@ class Stacked:
             coefficients=self.coefficients[at][self.owns[at]],
             rank=int(present.sum()),
             aliased=np.flatnonzero(~present),
+            alias_probe=None
+            if present.all()
+            else Ray(np.random.default_rng(0).uniform(1, 2, len(present)) * ~present),
         )
-        free, floor = np.ix_(self.present[at], self.present[at]), self.covariance.floor
+        free, own = np.ix_(self.present[at], self.present[at]), self.covariance
         covariance = replace(
-            self.covariance,
-            matrix=self.covariance.matrix[at][free],
-            floor=None if floor is None else floor[at][free],
+            own,
+            bread=own.bread[at][free],
+            matrix=own.matrix[at][free],
+            noise=None if own.noise is None else np.asarray(own.noise[at]),
+            exact=None if own.exact is None else own.exact[at][free],
         )
         deviance = found["deviance"]
         solution = Solution(
@@ -120,10 +124,6 @@ class Stacked:
             int(found["iterations"]),
         )
         return Estimates(self.spec, encoding, solution, covariance, found, totals)
-
-    @cached_property
-    def _bread(self) -> Array:
-        return inverse(self.information)
 
     def _linear(self, block: Block, at: Array, needs: str | None) -> Linear:
         products, eta = Products(self.design, block), np.zeros(len(block))
@@ -148,35 +148,21 @@ class Stacked:
             variance=defined(form(self.covariance.matrix), form(self.covariance.floor))
             if wants_variance
             else None,
-            spread=form(self._bread) if needs == "spread" else None,
+            spread=form(self.covariance.bread) if needs == "spread" else None,
             degrees=found["df_residual"].take(at) if self.spec.family == "quasipoisson" else np.inf,
             scale=found["scale"].take(at),
             rank=found["rank"].take(at),
         )
 
-    def score(self, frame: pl.DataFrame, request: Request, at: Array) -> Array:
+    def score(self, frame: pl.DataFrame, request: Request, at: Array) -> Scores:
         """`at` holds each row's place among the members."""
-        batch, kept = read_rows(self.spec, frame, request)
-        if batch is None:
-            return np.full((len(request.names), frame.height), np.nan)
-        block, unseen = encode_known(self.encoding, batch, strict=request.strict)
-        at = at if kept is None else at[kept]
 
-        def part(rows: slice) -> Array:
-            linear = self._linear(block.take(rows), at[rows], request.needs)
-            if request.strict and len(
-                unknown := np.flatnonzero(np.isnan(linear.etas[0])) + rows.start
-            ):
-                raise not_estimable(
-                    self.spec, frame, unknown if kept is None else np.flatnonzero(kept)[unknown]
-                )
-            return np.array(request(block.take(rows), linear))
+        def judge(block: Block, rows: Array) -> Judged:
+            linear = self._linear(block, at[rows], request.needs)
+            return Judged(linear, np.isnan(linear.etas[0]), np.zeros(len(block), bool))
 
-        rows = 16 * BLOCK_ROWS // max(16, self.design.layout.width ** (2 if request.needs else 1))
-        values = np.concatenate(each(part, even_slices(len(block), rows)), axis=1)
-        if unseen is not None:
-            values[:, unseen] = np.nan
-        return placed(values, kept)
+        size = 16 * BLOCK_ROWS // max(16, self.design.layout.width ** (2 if request.needs else 1))
+        return score_rows(self.spec, self.encoding, frame, request, judge, size)
 
 
 def _owned_columns(design: Design, seen: Sequence[Array], groups: int) -> Array:
@@ -247,10 +233,7 @@ def _fit_chunk(
         )
     covariance = model_covariance(stack.information, found)
     if (kind := settings.vcov) != "model":
-        bread, predictor = (
-            inverse(stack.information),
-            Predictor.of(design, np.arange(design.layout.width)),
-        )
+        bread, predictor = covariance.bread, Predictor.of(design, np.arange(design.layout.width))
         leverage = (
             Leverage(Form.of(design, predictor.free, bread)) if kind in LEVERAGE_KINDS else None
         )
@@ -258,6 +241,7 @@ def _fit_chunk(
             kind, POISSON, leverage, [products], [products.predict(stack.coefficients)]
         )
         meat, exact = joint_matrix([predictor], tables), exact and joint_matrix([predictor], exact)
+        exact = np.zeros_like(meat) if leverage and exact is None else exact
         covariance = sandwich(kind, (), bread, meat, exact, found, totals.events / totals.nobs)
         sound &= ~(np.isnan(covariance.variances()) & stack.present).any(axis=1)
     exposure, events = ([pair[k] for pair in by_level] for k in range(2))

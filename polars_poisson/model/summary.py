@@ -20,7 +20,7 @@ TITLES = {
     "zip": "Zero-inflated Poisson regression",
 }
 _MOST_ROWS = 80
-_HIGH_DISPERSION = 1.5
+_MOST_SCORES = 30
 
 
 @dataclass(frozen=True)
@@ -98,21 +98,20 @@ def rows_sentence(estimates: Estimates) -> str:
     )
 
 
-def dispersion_advice(estimates: Estimates) -> str | None:
-    found = estimates.statistics
-    dispersion, df = found["dispersion"], max(found["df_residual"], 1)
-    # Also past what chance gives on few degrees of freedom.
-    is_high = dispersion > max(_HIGH_DISPERSION, 1 + 2 * np.sqrt(2 / df))
-    # Counts of 0 and 1, whose log factorials vanish, cannot be overdispersed.
-    is_high &= found["log_lik_kernel"] - found["log_lik"] > 1e-9 * found["nobs"]
-    if not is_high or estimates.spec.family != "poisson" or estimates.covariance.is_robust:
-        return None
-    return (
-        f"Overdispersion: the counts vary {dispersion:.1f} times as much as Poisson counts would, "
-        "so these errors "
-        f"are about {np.sqrt(dispersion):.1f} times too small. Use family='quasipoisson' or "
-        "'negbin', or vcov='HC3'."
-    )
+def errors_phrase(estimates: Estimates) -> str:
+    covariance = estimates.covariance
+    on_df = f", with t on {estimates.degrees:,.0f} df" if covariance.cluster_counts else ""
+    return covariance.description + on_df
+
+
+def score_lines(estimates: Estimates) -> list[str]:
+    lines = []
+    for item in estimates.encoding.learnt:
+        if item.scores is not None:
+            pairs = [f"{k} = {v:g}" for k, v in zip(item.labels, item.scores, strict=True)]
+            more = f" and {len(pairs) - _MOST_SCORES:,} more" if len(pairs) > _MOST_SCORES else ""
+            lines.append(f"{item.variable.name}: {', '.join(pairs[:_MOST_SCORES])}{more}")
+    return lines
 
 
 def _coefficient_row(row: dict[str, Any]) -> list[str]:
@@ -156,11 +155,12 @@ def more_rows(hidden: int, verb: str) -> list[str]:
     return [f"... and {hidden:,} more: see {verb}()."] if hidden > 0 else []
 
 
-def of_fit(estimates: Estimates, tidy: pl.DataFrame) -> Summary:
+def of_fit(estimates: Estimates, tidy: pl.DataFrame, advice: str | None) -> Summary:
     encoding, robust = estimates.encoding, estimates.covariance.is_robust
     above = [
         *heading(estimates.spec),
-        rows_sentence(estimates) + (f"; {estimates.covariance.label} errors" * robust),
+        rows_sentence(estimates) + (f"; {errors_phrase(estimates)}" * robust),
+        *score_lines(estimates),
     ]
     if absorbed := [encoding.learnt[i] for i in encoding.parts[0].absorbed]:
         above.append(
@@ -170,7 +170,6 @@ def of_fit(estimates: Estimates, tidy: pl.DataFrame) -> Summary:
     statistic = "z" if np.isinf(estimates.degrees) else "t"
     header = ["term", "estimate", "std_error", statistic, "p_value", "exp(estimate)", "95% limits"]
     table = [header, *map(_coefficient_row, tidy.head(_MOST_ROWS).iter_rows(named=True))]
-    advice = dispersion_advice(estimates)
     below = [
         *more_rows(tidy.height - _MOST_ROWS, "tidy"),
         *_fit_lines(estimates),

@@ -36,12 +36,19 @@ def _by_rate(
         "mass": mass,
         "deviance": 2 * mass * (_y_log(y, mean) - y + mean),
         "y_log_rate": mass * _y_log(y, own("baseline")),
+        "dropped": y.is_null(),
     }
     # Single precision keeps the ranking, and bounds the number of distinct rates.
     groups = rows.group_by(*map(column, keys), own("rate").cast(pl.Float32))
     table = collect(groups.agg(value.sum().alias(f"<{name}>") for name, value in sums.items()))
-    if table.is_empty():
-        raise DataError("The data has no rows that the model can score.")
+    if not table["<mass>"].sum():
+        count = table["<dropped>"].sum()
+        raise DataError(
+            f"The model can score none of the {count:,} rows: each has a null, an unseen level "
+            "or no estimate."
+            if count
+            else "The data has no rows."
+        )
     table = table.sort(own("rate"))
     parts = (
         in_level_order(table, keys).partition_by(list(keys), maintain_order=True)
@@ -71,6 +78,7 @@ def evaluate(rows: pl.LazyFrame, keys: Sequence[str]) -> pl.DataFrame:
             mean_deviance=totals["deviance"] / totals["mass"],
             d2=np.where(null > 1e-12 * observed, 1 - totals["deviance"] / null, np.nan),
             gini=1 - areas / (observed * totals["exposure"]),
+            n_dropped=totals["dropped"],
         )
     return with_keys(pl.concat([key for key, _ in groups]), result) if keys else result
 
@@ -100,6 +108,7 @@ def calibration(rows: pl.LazyFrame, keys: Sequence[str], bins: int) -> pl.DataFr
                 observed_rate=observed / exposure,
                 expected_rate=expected / exposure,
                 ratio=observed / expected,
+                n_dropped=np.full(bins, sums["dropped"].sum()),
             )
         frames.append(with_keys(key[[0] * bins], frame) if keys else frame)
     return pl.concat(frames)

@@ -13,7 +13,7 @@ from polars_poisson.core.levels import label_expr, labels
 from polars_poisson.data.sources import Data, collect
 from polars_poisson.data.spec import Measure, measure_name
 from polars_poisson.report import theme
-from polars_poisson.report.theme import chart, count_axis, layers, series
+from polars_poisson.report.theme import chart, count_axis, drawable, layers, series
 from polars_poisson.solver.families import log_probability
 from polars_poisson.tables import crosstabs, distributions
 
@@ -49,7 +49,7 @@ def distribution(
     """The observed share of each count, under lines for a Poisson, negative binomial and normal."""
     shares, name = (
         distributions.distribution(data, count, support=support, freq=freq),
-        measure_name(count),
+        drawable(measure_name(count)),
     )
     step, k = -(-shares.height // _MOST_BARS), pl.col("k")
     shares = shares.group_by(pl.int_range(pl.len()) // max(step, 1), maintain_order=True).agg(
@@ -107,7 +107,7 @@ def boxplot(
     data: Data, count: Measure, by: Names = (), *, freq: Measure | None = None
 ) -> alt.LayerChart:
     """Quartiles, whiskers and outliers of a count, per group."""
-    keys, name = as_names(by), measure_name(count)
+    keys, name = as_names(by), drawable(measure_name(count))
     cells = collect(distributions.frequency_table(data, count, keys, freq)).filter(
         pl.col("<k>").is_not_null(), pl.col("<n>") > 0
     )
@@ -126,7 +126,11 @@ def boxplot(
         *(_box(label, np.array(k), np.array(n)) for label, k, n in groups.iter_rows()), strict=True
     )
     y, height = (
-        alt.Y("label:N", title=", ".join(keys) or "Rows", sort=groups["label"].to_list()),
+        alt.Y(
+            "label:N",
+            title=drawable(", ".join(keys)) or "Rows",
+            sort=list(map(drawable, groups["label"])),
+        ),
         20 + 30 * len(boxes),
     )
     base = chart(pl.DataFrame(boxes), height=height).encode(y=y)
@@ -181,7 +185,7 @@ def mosaic(data: Data, row: str, column: str, *, freq: Measure | None = None) ->
         )
         return channel(
             f"{field}:Q",
-            title=title,
+            title=drawable(title),
             axis=bare,
             scale=alt.Scale(domain=[0, 1], reverse=channel is alt.Y),
         )

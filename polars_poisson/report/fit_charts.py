@@ -13,6 +13,7 @@ from polars_poisson.report.theme import (
     WIDTH,
     chart,
     count_axis,
+    drawable,
     first_levels,
     guide,
     layers,
@@ -29,7 +30,7 @@ def _intervals(
     """A dot and a line for each row of `label`, `value`, `conf_low` and `conf_high`."""
     shown, subtitle = first_levels(rows.select("label", "value", "conf_low", "conf_high"))
     base = chart(shown, height=max(60, 20 * shown.height)).encode(
-        y=alt.Y("label:N", title=y, sort=None, axis=alt.Axis(labelLimit=260))
+        y=alt.Y("label:N", title=drawable(y), sort=None, axis=alt.Axis(labelLimit=260))
     )
     dots = base.mark_point(filled=True, size=55, opacity=1, color=BLUE).encode(
         x=alt.X("value:Q", title=x, scale=scale)
@@ -72,6 +73,7 @@ def rates(adjusted: pl.DataFrame, per: float) -> alt.LayerChart:
 
 
 def _x_axis(rows: pl.DataFrame, title: str) -> tuple[pl.DataFrame, alt.X]:
+    title = drawable(title)
     if rows["x"].dtype.is_numeric():
         return rows, alt.X("x:Q", title=title, scale=alt.Scale(zero=False))
     return rows.with_columns(labels(rows["x"]).alias("x")), alt.X("x:N", title=title, sort=None)

@@ -12,7 +12,7 @@ import polars as pl
 import vl_convert
 
 from polars_poisson.core.columns import column
-from polars_poisson.core.errors import FitError
+from polars_poisson.core.errors import FitError, UsageError
 from polars_poisson.core.writing import replacing
 from polars_poisson.data.files.reading import FilePath
 from polars_poisson.inference.estimates import Estimates
@@ -119,7 +119,15 @@ def fit_sections(
     table = table.drop("status") if (ratios["status"] == "ok").all() else table
     if fit.by:
         groups = without_empty_columns(
-            fit.glance().select(*map(column, fit.by), "nobs", "n_dropped", *_STATISTICS, "message")
+            fit.glance().select(
+                *map(column, fit.by),
+                "nobs",
+                "n_dropped",
+                *_STATISTICS,
+                "vcov",
+                "n_clusters",
+                "message",
+            )
         )
         return [
             Section("Data and fit by group", [*summary.heading(spec), groups]),
@@ -129,14 +137,7 @@ def fit_sections(
     used = f"The model uses {summary.rows_sentence(estimates)}." + " No rows were dropped." * (
         not estimates.dropped
     )
-    unit = (
-        f"per {'unit' if per == 1 else f'{per:,g} units'} of exposure"
-        if spec.has_exposure
-        else "per row"
-    )
-    base = [f"The intercept is the rate {unit} at the reference levels, with numbers at 0."] * (
-        "(Intercept)" in ratios["term"]
-    )
+    base = [*sentences.errors(estimates), *sentences.intercept(estimates, per)]
     base += ["In the zero part, the ratios are odds ratios of a structural zero."] * (
         spec.family == "zip"
     )
@@ -145,24 +146,34 @@ def fit_sections(
     try:
         tests = _term_tests(fit, estimates, anova)
         tested: list[str | pl.DataFrame] = (
-            [*sentences.term_tests(tests), tests] if tests.height else []
+            [*sentences.term_tests(estimates, tests), tests] if tests.height else []
         )
     except FitError as error:
         tested = [str(error)]
-    goodness = fit.goodness_of_fit() if has_rows and spec.family == "poisson" else None
+    is_robust = estimates.covariance.is_robust
+    testable = has_rows and spec.family == "poisson" and not is_robust
+    goodness = fit.goodness_of_fit() if testable else None
     statistics = without_empty_columns(fit.glance().select(_STATISTICS))
+    statistics = statistics.drop(["dispersion"] * is_robust, strict=False)
     return [
-        Section("Data", [*summary.heading(spec), used, *notes(estimates)]),
+        Section(
+            "Data",
+            [*summary.heading(spec), used, *summary.score_lines(estimates), *notes(estimates)],
+        ),
         Section(
             "Rate ratios", [*sentences.strongest_effect(estimates, drawn), *base, table, *forest]
         ),
         Section(f"Tests of the terms (type {anova})", tested),
-        Section("Fit", [*sentences.adequacy(estimates, goodness), statistics]),
+        Section("Fit", [*sentences.adequacy(estimates, fit._advice, goodness), statistics]),
         Section("Diagnostics", list(_diagnostics(fit, along)) if has_rows else []),
     ]
 
 
 def write_report(fit: Fit, path: FilePath) -> Path:
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise UsageError(
+            f"A report is an HTML page, so the name of {str(path)!r} must end in .html."
+        )
     page = render(
         fit.formula, [replace(section, level=2) for section in fit_sections(fit) if section.parts]
     )

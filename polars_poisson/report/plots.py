@@ -9,7 +9,7 @@ from polars_poisson.core.columns import column
 from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.sources import Data, collect
 from polars_poisson.model import diagnostics
-from polars_poisson.model.fit import Fit
+from polars_poisson.model.fit import Fit, Unseen
 from polars_poisson.model.validation import own
 from polars_poisson.report import fit_charts
 
@@ -65,6 +65,6 @@ class FitPlots:
         """The adjusted rate of each level, with limits."""
         return fit_charts.rates(self._fit.adjusted_rates(factor, per=per), per)
 
-    def lift(self, data: Data, *, bins: int = 10) -> alt.LayerChart:
+    def lift(self, data: Data, *, bins: int = 10, unseen: Unseen = "raise") -> alt.LayerChart:
         """Observed and predicted rates on new data, in bins of equal exposure."""
-        return fit_charts.lift(self._fit.calibration(data, bins=bins))
+        return fit_charts.lift(self._fit.calibration(data, bins=bins, unseen=unseen))

@@ -3,7 +3,7 @@
 import polars as pl
 
 from polars_poisson.inference.estimates import Estimates
-from polars_poisson.model.summary import dispersion_advice, number
+from polars_poisson.model.summary import errors_phrase, number
 
 _LEVEL = 0.05
 _TESTS = {"lr": "likelihood-ratio", "rao": "score", "wald": "Wald", "f": "F"}
@@ -18,16 +18,19 @@ def strongest_effect(estimates: Estimates, ratios: pl.DataFrame) -> list[str]:
     """Only a main effect outside every interaction can be put in one sentence."""
     encoding, part = estimates.encoding, estimates.encoding.parts[0]
     inside = {i for term in part.terms if len(term) > 1 for i in term}
+    # What is also in a zero part moves the rate by more, or less, than its ratio.
+    shared = inside | {i for other in encoding.parts[1:] for term in other.terms for i in term}
     items = [
-        encoding.learnt[term[0]] for term in part.terms if len(term) == 1 and term[0] not in inside
+        encoding.learnt[term[0]] for term in part.terms if len(term) == 1 and term[0] not in shared
     ]
+    rate = "rate" if estimates.spec.has_exposure and estimates.spec.has_rate else "mean count"
     columns = [name for variable in encoding.variables for name in variable.columns]
     plain = {
         item.variable.name: item
         for item in items
         if part.intercept
         and item.variable.kind in ("factor", "number")
-        and columns.count(item.variable.columns[0]) == 1
+        and all(columns.count(name) == 1 for name in item.variable.columns)
     }
     found = [
         (
@@ -42,21 +45,52 @@ def strongest_effect(estimates: Estimates, ratios: pl.DataFrame) -> list[str]:
         limits = f"95% limits {number(row['conf_low'], 3)} to {number(row['conf_high'], 3)}"
         if item.is_factor:
             effect = (
-                f"the rate where {row['variable']} is {row['level']} is {ratio} times that where "
+                f"the {rate} where {row['variable']} is {row['level']} is {ratio} times that where "
                 f"it is {item.labels[0]}"
             )
         else:
-            effect = f"each unit of {row['variable']} multiplies the rate by {ratio}"
+            effect = f"each unit of {row['variable']} multiplies the {rate} by {ratio}"
         found.insert(
             0, f"The clearest effect: {effect} ({limits}), with the other terms held fixed."
         )
     return found
 
 
-def term_tests(tests: pl.DataFrame) -> list[str]:
-    tests, found = tests.drop_nulls("p_value"), []
+def intercept(estimates: Estimates, per: float) -> list[str]:
+    """Nothing, where the intercept is no rate that anyone would ask for."""
+    spec, encoding = estimates.spec, estimates.encoding
+    kinds = {encoding.variables[i].kind for term in encoding.parts[0].terms for i in term}
+    if not encoding.parts[0].intercept or estimates.status[0] != "ok" or not spec.has_rate:
+        return []
+    if not kinds <= {"factor", "number"}:
+        return []
+    unit = "unit" if spec.has_exposure else "cell" if spec.is_table else "row"
+    amount = f"the rate per {unit}" if per == 1 else f"the rate per {per:,g} {unit}s"
+    amount += " of exposure" * spec.has_exposure
+    where = " at the reference levels" * ("factor" in kinds)
+    where += ", with each numeric term at 0" * ("number" in kinds)
+    where += ", with the offsets at 0" * bool(spec.formula.offsets and "exposure" in spec.measures)
+    among = ", leaving structural zeros aside" * (len(encoding.parts) > 1)
+    return [f"The intercept is {amount}{where}{among}."]
+
+
+def _within_interactions(estimates: Estimates) -> list[bool]:
+    """For each tested term, whether a larger term holds it."""
+    return [
+        any(set(term) < set(other) for other in part.terms)
+        for k, part in enumerate(estimates.encoding.parts)
+        for index, term in enumerate(part.terms)
+        if any((own, name.term) == (k, index) for own, name in estimates.names)
+    ]
+
+
+def term_tests(estimates: Estimates, tests: pl.DataFrame) -> list[str]:
+    """A test of a term inside an interaction is no verdict on its variable."""
+    tests, found = tests.with_columns(within=pl.Series(_within_interactions(estimates))), []
     if "component" in tests:
         tests = tests.with_columns(term=pl.col("term") + " (" + pl.col("component") + " part)")
+    within = tests.filter("within")["term"].to_list()
+    tests = tests.filter(~pl.col("within")).drop_nulls("p_value")
     if clear := tests.filter(pl.col("p_value") < _LEVEL)["term"].to_list():
         found.append(
             f"By {_TESTS[tests['test'][0]]} tests at the 5% level, the data show an effect of "
@@ -64,23 +98,32 @@ def term_tests(tests: pl.DataFrame) -> list[str]:
         )
     if unclear := tests.filter(pl.col("p_value") >= _LEVEL)["term"].to_list():
         found.append(
-            f"The data show no clear effect of {_joined(unclear)}, which does not prove that "
-            "there is none."
+            f"With the other terms in the model, the data show no clear effect of "
+            f"{_joined(unclear)}, which does not prove that there is none."
+        )
+    if within:
+        found.append(
+            f"The effect of {_joined(within)} is also part of an interaction, so its own row below "
+            "does not say whether it matters."
         )
     return found
 
 
-def adequacy(estimates: Estimates, goodness: pl.DataFrame | None) -> list[str]:
+def errors(estimates: Estimates) -> list[str]:
+    robust = estimates.covariance.is_robust
+    return [f"Tests and limits use {errors_phrase(estimates)}."] * robust
+
+
+def adequacy(estimates: Estimates, advice: str | None, goodness: pl.DataFrame | None) -> list[str]:
     dispersion, found = estimates.statistics["dispersion"], []
-    if advice := dispersion_advice(estimates):
+    if estimates.covariance.is_robust:
+        return [
+            "The errors are robust, so they do not rest on the variance that the family assumes."
+        ]
+    if advice:
         found.append(advice)
     elif estimates.spec.family == "quasipoisson" and dispersion == dispersion:
         found.append(f"The errors allow for a dispersion of {dispersion:.2f}.")
-    elif dispersion == dispersion:
-        found.append(
-            f"The dispersion is {dispersion:.2f}. With counts that are not small, it is near 1 "
-            "when they vary as the model assumes."
-        )
     if goodness is not None:
         if (p_value := goodness["p_value"].drop_nulls().first()) is None:
             found.append(f"No goodness-of-fit test is shown. {goodness['message'][0]}")
@@ -96,6 +139,10 @@ def holdout(evaluation: pl.DataFrame) -> list[str]:
         f"On the held-out rows there were {number(row['observed'])} events where the model "
         f"expected {number(row['expected'])}."
     )
-    return [
-        text + (f" It explains {row['d2']:.1%} of their deviance." if row["d2"] is not None else "")
-    ]
+    if row["d2"] is not None and row["d2"] >= 0:
+        text += f" It explains {row['d2']:.1%} of their deviance."
+    elif row["d2"] is not None:
+        text += " It predicts them worse than their own overall rate would."
+    if row["n_dropped"]:
+        text += f" That leaves out {row['n_dropped']:,} rows with a null or without a prediction."
+    return [text]

@@ -1,9 +1,12 @@
 """What all charts share. Users' text enters only as data and titles, never as a field's name."""
 
+import re
 from typing import Any
 
 import altair as alt
 import polars as pl
+
+from polars_poisson.core.errors import printable
 
 Chart = alt.Chart | alt.LayerChart | alt.HConcatChart
 
@@ -14,15 +17,21 @@ WIDTH, HEIGHT = 420, 240
 MOST_LEVELS = 60
 
 
+def drawable(text: str) -> str:
+    """Spell out what SVG cannot hold, on which the renderer would abort the process."""
+    return re.sub("[\x00-\x1f\x7f\ufffe\uffff]", lambda found: printable(found[0]), text)
+
+
 def chart(data: pl.DataFrame, *, width: int = WIDTH, height: Any = HEIGHT) -> alt.Chart:
     """The data is inlined as plain values, with anything infinite as null."""
     numbers = pl.col(pl.Float64)
-    values = data.with_columns(pl.when(numbers.is_finite()).then(numbers).name.keep()).to_dicts()
+    rows = data.with_columns(pl.when(numbers.is_finite()).then(numbers).name.keep()).to_dicts()
+    values = [{k: drawable(v) if isinstance(v, str) else v for k, v in row.items()} for row in rows]
     return alt.Chart({"values": values}, width=width, height=height)
 
 
 def layers(title: str, *parts: Any, subtitle: str = "") -> alt.LayerChart:
-    heading = alt.Title(title, subtitle=subtitle or alt.Undefined, anchor="start")
+    heading = alt.Title(drawable(title), subtitle=subtitle or alt.Undefined, anchor="start")
     return alt.LayerChart(layer=list(parts), title=heading)
 
 
@@ -47,7 +56,7 @@ def guide(**position: float) -> alt.Chart:
 def count_axis(title: str) -> alt.X:
     return alt.X(
         "k:Q",
-        title=title,
+        title=drawable(title),
         axis=alt.Axis(format="d", tickMinStep=1),
         scale=alt.Scale(nice=False, zero=False, padding=8),
     )

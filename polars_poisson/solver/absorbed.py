@@ -31,12 +31,18 @@ from polars_poisson.solver.level_graph import Connections, connections
 from polars_poisson.solver.level_system import WITHIN_FLOOR, Effort, LevelSystem, Weigh
 from polars_poisson.solver.linalg import independent, remainders, without_noise
 from polars_poisson.solver.newton import Point, Precision, maximise
-from polars_poisson.solver.products import Products, assemble
+from polars_poisson.solver.products import Products, Ray, assemble
 from polars_poisson.solver.rank import Rows, span
 from polars_poisson.solver.solution import Predictor, Solution
 
 _TIGHT = 1e-10
 _TRUSTED_STEPS = 5
+# Directions come from an iterative solve, and are of unit size.
+_RAY_NOISE = 1e-7
+
+
+def _ray(vector: Array) -> Ray:
+    return Ray(vector, _RAY_NOISE, _RAY_NOISE)
 
 
 def gather(source: Source) -> Block:
@@ -111,7 +117,7 @@ class _Objective:
             others = block.take(np.flatnonzero(~falling))
             direction = _unfelt(others, self.predictor, direction, self.effort)
             along = _per_row(block, plain, partial(Products.predict, coefficients=direction))
-            signs = _per_row(block, plain, partial(Products.signs, direction=direction))
+            signs = _per_row(block, plain, partial(Products.signs, ray=_ray(direction)))
             if along.min() > -0.01 or signs[~falling].any():
                 return None
             if signs.max() <= 0:
@@ -244,7 +250,7 @@ def solve_absorbed(
     # The last sums are taken again after the last step, which may therefore be longer.
     precision = replace(precision, change=30 * precision.change)
     block, iterations = everything, 0
-    directions: tuple[Array, ...] = ()
+    directions: tuple[Ray, ...] = ()
     factors = range(len(plain.layout.absorbed))
     events = [
         _level_sums(plain.layout, k, lambda part: scaled(part.y, part.mass), block) for k in factors
@@ -254,8 +260,8 @@ def solve_absorbed(
     )
     while direction is not None:
         if direction.any():
-            directions += (direction,)
-            signs = _per_row(block, plain, partial(Products.signs, direction=direction))
+            directions += (_ray(direction),)
+            signs = _per_row(block, plain, partial(Products.signs, ray=_ray(direction)))
             block = block.take(np.flatnonzero(signs == 0))
         objective = _Objective(block, predictor := _swept(block, predictor, events), effort)
         ascent = maximise(objective, np.zeros(plain.layout.length), precision)
@@ -322,7 +328,7 @@ def _identified(solution: Solution, everything: Block, system: LevelSystem) -> S
         aliased=aliased,
         separated=separated,
         directions=directions,
-        limit_probe=probe,
+        limit_probe=None if probe is None else _ray(probe),
     )
     return replace(
         solution,

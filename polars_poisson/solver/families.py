@@ -14,7 +14,7 @@ import scipy
 
 from polars_poisson.core.blocks import Array, Block, floats, scaled, total
 
-_TINY = 1e-300
+_TINY, _HUGE = 1e-300, 1e100
 _ABOVE_MINUS_ONE = -1 + 2.0**-53
 _STIRLING = ((1, 1 / 12), (3, -1 / 360), (5, 1 / 1260), (7, -1 / 1680), (9, 1 / 1188))
 
@@ -46,6 +46,27 @@ def _log1p(ratio: Array) -> Array:
     result: Array = np.maximum(ratio, _ABOVE_MINUS_ONE)
     np.log1p(result, out=result)
     return result
+
+
+def _logistic(x: Array) -> tuple[Array, Array]:
+    """1 / (1 + exp(-x)) and log(1 + exp(x)), for any x."""
+    small = np.exp(-np.abs(x))
+    return np.where(x > 0, 1.0, small) / (1 + small), np.maximum(x, 0) + np.log1p(small)
+
+
+def _log_ratio(difference: Array, smaller: Array) -> Array:
+    """log(a / b) from a - b and the smaller of the two: exact near 1, and far from it."""
+    result: Array = np.abs(difference) / smaller
+    np.log1p(result, out=result)
+    return np.copysign(result, difference, out=result)
+
+
+def _half_deviance(y: Array, mean: Array, theta: Any) -> tuple[Array, Array]:
+    """Half the negative binomial's unit deviance, and log((theta + y) / (theta + mean))."""
+    residual, least = y - mean, np.minimum(y, mean)
+    log_shift = _log_ratio(residual, theta + least)
+    own = y * _log_ratio(residual, y * mean / theta + least + (y == 0))
+    return own - theta * log_shift, log_shift
 
 
 def stirling_error(x: Array, derivative: int = 0) -> Array:
@@ -89,8 +110,10 @@ class Family:
 
     # Whether, once separated rows are gone, the likelihood must have a finite maximum.
     has_maximum = True
-    # The most that a step may move a linear predictor after the first.
-    reach = np.inf
+
+    def longest_step(self, travelled: float) -> float:
+        """The most that a step may move a linear predictor after the first."""
+        return np.inf
 
     def terms(self, block: Block, etas: Sequence[Array]) -> RowTerms:
         y, mass, mean = floats(block.y), block.mass, _positive_mean(block, etas[0])
@@ -122,6 +145,11 @@ class Family:
 
     def variance(self, etas: Sequence[Array], mean: Array) -> Array:
         return mean
+
+    def score_cumulants(self, etas: Sequence[Array], exposure: Array | None) -> tuple[Array, Array]:
+        """The variance and fourth cumulant of a row's score by the first predictor."""
+        mean = count_mean(etas[0], exposure)
+        return mean, mean
 
     def unit_deviance(self, y: Array, mean: Array) -> Array:
         deviance: Array = 2 * (y * _log1p((y - mean) / np.maximum(mean, _TINY)) - (y - mean))
@@ -165,15 +193,19 @@ class NegativeBinomial(Family):
         variance: Array = mean + mean**2 / self.theta
         return variance
 
+    def score_cumulants(self, etas: Sequence[Array], exposure: Array | None) -> tuple[Array, Array]:
+        mean = count_mean(etas[0], exposure)
+        share = self.theta / (self.theta + mean)
+        variance = mean * share
+        return variance, variance * (share**2 + 6 * variance / self.theta)
+
     def unit_deviance(self, y: Array, mean: Array) -> Array:
-        theta, mean = self.theta, np.maximum(mean, _TINY)
-        own = y * _log1p(theta * (y - mean) / (mean * (y + theta)))
-        deviance: Array = 2 * (own - theta * _log1p((y - mean) / (theta + mean)))
+        deviance: Array = 2 * _half_deviance(y, np.maximum(mean, _TINY), self.theta)[0]
         return deviance
 
     def probability(self, k: Array, etas: Sequence[Array], exposure: Array | None) -> Array:
         deviance = self.unit_deviance(k, count_mean(etas[0], exposure))
-        probability: Array = np.exp(_saturated(k) + _theta_terms(k, self.theta)[0] - deviance / 2)
+        probability: Array = np.exp(_saturated(k) + saturated_gap(k, self.theta) - deviance / 2)
         return probability
 
 
@@ -181,7 +213,8 @@ class NegativeBinomial(Family):
 class FreeTheta(Family):
     """The negative binomial with log theta as a second, constant, linear predictor."""
 
-    reach = 2.0
+    def longest_step(self, travelled: float) -> float:
+        return 2.0
 
     def terms(self, block: Block, etas: Sequence[Array]) -> RowTerms:
         theta = float(np.exp(etas[1].flat[0]))
@@ -189,22 +222,38 @@ class FreeTheta(Family):
         gap, slope, bend = by_count(block.y, lambda counts: _theta_terms(counts, theta))
         spread, shifted = theta + mean, theta + y
         u = (y - mean) / spread
-        log_u, share = _log1p(u), theta * mean / spread
-        own = y * _log1p(u * (theta / mean) * (spread / shifted))
-        loss = 2 * total(own - theta * log_u - gap, mass)
+        half_deviance, log_u = _half_deviance(y, mean, theta)
+        loss, share = 2 * total(half_deviance - gap, mass), theta * mean / spread
         by_theta = theta * (log_u - u + slope)
         scores = theta * u, by_theta
-        curvatures = share * (1 + u), -share * u, -by_theta - theta**2 * (u * u / shifted + bend)
+        curvatures = (
+            share * (shifted / spread),
+            -share * u,
+            -by_theta - theta**2 * (u * u / shifted + bend),
+        )
         return _weighted(loss, np.nan, scores, curvatures, mass)
 
 
+def saturated_gap(y: Array, theta: Any) -> Array:
+    """The log-likelihood of the saturated negative binomial, less that of the Poisson."""
+    errors = stirling_error(y + theta) - stirling_error(np.asarray(theta))
+    gap: Array = errors - 0.5 * np.log1p(y / theta)
+    return gap
+
+
+def negbin_loss(y: Array, mean: Array, theta: Any) -> Array:
+    """Each row's share of the loss. `theta` may be a column of several."""
+    loss: Array = 2 * (_half_deviance(y, mean, theta)[0] - saturated_gap(y, theta))
+    return loss
+
+
 def _theta_terms(y: Array, theta: float) -> tuple[Array, Array, Array]:
-    """How far the saturated model lies below Poisson's, with two derivatives by theta."""
-    errors = (stirling_error(y + theta, k) - stirling_error(np.array(theta), k) for k in range(3))
+    """`saturated_gap`, with two derivatives by theta."""
+    slope, bend = (
+        stirling_error(y + theta, k) - stirling_error(np.array(theta), k) for k in (1, 2)
+    )
     first = y / (2 * theta * (theta + y))
-    leading = -0.5 * np.log1p(y / theta), first, -first * (1 / theta + 1 / (theta + y))
-    gap, slope, bend = (a + b for a, b in zip(leading, errors, strict=True))
-    return gap, slope, bend
+    return saturated_gap(y, theta), first + slope, bend - first * (1 / theta + 1 / (theta + y))
 
 
 @dataclass(frozen=True)
@@ -212,20 +261,26 @@ class ZeroInflated(Family):
     """Poisson counts mixed with structural zeros, whose log odds are the second predictor."""
 
     has_maximum = False
-    reach = 4.0
 
     def terms(self, block: Block, etas: Sequence[Array]) -> RowTerms:
-        y, mass, mean = floats(block.y), block.mass, _positive_mean(block, etas[0])
-        is_zero, odds = floats(y == 0), np.exp(np.clip(etas[1], -300, 300))
-        either = odds + np.exp(-np.minimum(mean, 700))
-        prior, posterior = odds / (1 + odds), is_zero * odds / either
-        counted = self.unit_deviance(y, mean) * (1 - is_zero)
-        loss = total(counted + 2 * (np.log1p(odds) - is_zero * np.log(either)), mass)
-        expected, at_risk = mean / (1 + odds), (1 - posterior) * mean
+        y, mass, is_zero = floats(block.y), block.mass, block.y == 0
+        # A far row can be written off as a structural zero, whatever its mean.
+        mean = np.minimum(_positive_mean(block, etas[0]), _HUGE)
+        prior, prior_cost = _logistic(etas[1])
+        # Given a zero, the log odds that it is a count and not structural.
+        counted, counted_gain = _logistic(-mean - etas[1])
+        posterior, at_risk = (1 - counted) * is_zero, np.where(is_zero, counted * mean, mean)
+        own = np.where(is_zero, -2 * (etas[1] + counted_gain), self.unit_deviance(y, mean))
+        expected = mean * (1 - prior)
         pearson = total((y - expected) ** 2 / (expected * (1 + prior * mean) + _TINY), mass)
-        doubt = posterior * (1 - posterior)
-        curvatures = at_risk * (1 - posterior * mean), -doubt * mean, prior / (1 + odds) - doubt
-        return _weighted(loss, pearson, (y - at_risk, posterior - prior), curvatures, mass)
+        doubt = posterior * counted
+        curvatures = at_risk * (1 - posterior * mean), -doubt * mean, prior * (1 - prior) - doubt
+        scores = y - at_risk, posterior - prior
+        return _weighted(total(own + 2 * prior_cost, mass), pearson, scores, curvatures, mass)
+
+    def longest_step(self, travelled: float) -> float:
+        """A steep zero part is far away, so steps may double the way that has been made."""
+        return max(4.0, travelled)
 
     def structural(self, etas: Sequence[Array]) -> Array:
         probability: Array = scipy.special.expit(etas[1])
@@ -241,6 +296,14 @@ class ZeroInflated(Family):
     def variance(self, etas: Sequence[Array], mean: Array) -> Array:
         variance: Array = mean * (1 + np.exp(etas[1]) * mean)
         return variance
+
+    def score_cumulants(self, etas: Sequence[Array], exposure: Array | None) -> tuple[Array, Array]:
+        mean, at_risk = count_mean(etas[0], exposure), scipy.special.expit(-etas[1])
+        # A zero scores as a Poisson zero would, times the chance that it is one.
+        none, share = np.exp(-mean), scipy.special.expit(-etas[1] - mean)
+        second = at_risk * (mean - none * mean**2 * (1 - share))
+        fourth = at_risk * (mean + 3 * mean**2 - none * mean**4 * (1 - share**3))
+        return second, fourth - 3 * second**2
 
     def probability(self, k: Array, etas: Sequence[Array], exposure: Array | None) -> Array:
         share = self.structural(etas)

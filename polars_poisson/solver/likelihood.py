@@ -126,7 +126,9 @@ class Likelihood:
         solved = solve_symmetric(information, score[..., None])
         step = solved.values[..., 0]
         decrement, changes = np.vecdot(score, step), np.abs(step) * self.extents
-        overreach = changes[..., self.slices[0].stop :].max(initial=0) / self.family.reach
+        later = np.s_[..., self.slices[0].stop :]
+        travelled = (np.abs(position) * self.extents)[later].max(initial=0)
+        overreach = changes[later].max(initial=0) / self.family.longest_step(travelled)
         point = Point(
             loss=loss,
             step=step / overreach if overreach > 1 else step,

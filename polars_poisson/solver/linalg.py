@@ -1,11 +1,13 @@
 """Dense linear algebra on Gram matrices."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
 from polars_poisson.core.blocks import Array
+from polars_poisson.core.parallel import single_threaded_blas
 
 _EIGEN_FLOOR = 1e-14
 
@@ -48,10 +50,10 @@ def remainders(gram: Array, keep: Array) -> Array:
     return combinations
 
 
-def without_noise(vectors: Array, lengths: Array) -> Array:
+def without_noise(vectors: Array, lengths: Array, share: float = 1e-9) -> Array:
     """Zero the entries of null vectors that are rounding error, given the columns' lengths."""
     sizes = np.abs(vectors) * lengths
-    noise = sizes < 1e-9 * sizes.max(axis=-1, keepdims=True, initial=0)
+    noise = sizes < share * sizes.max(axis=-1, keepdims=True, initial=0)
     return np.where(noise & (lengths > 0), 0.0, vectors)
 
 
@@ -96,17 +98,23 @@ def _solve_stack(unit: Array, right: Array) -> tuple[Array, Array]:
 
 
 def inverse(matrix: Array) -> Array:
-    if matrix.ndim == 2 and len(matrix) > 100 and (factor := cholesky(matrix)) is not None:
-        lower: Array = scipy.linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
-        lower += np.tril(lower, -1).T
-        return lower
+    if matrix.ndim == 2 and len(matrix) > 100:
+        with single_threaded_blas():  # A loaded model must get the same bits.
+            if (factor := cholesky(matrix)) is not None:
+                lower: Array = scipy.linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
+                lower += np.tril(lower, -1).T
+                return lower
     identity = np.broadcast_to(np.eye(matrix.shape[-1]), matrix.shape)
-    result = solve_symmetric(matrix, identity).values
-    symmetric: Array = (result + result.swapaxes(-1, -2)) / 2
-    return symmetric
+    return symmetric(solve_symmetric(matrix, identity).values)
 
 
-def balanced(rows: Array) -> tuple[Array, Array]:
+def symmetric(matrix: Array) -> Array:
+    """Without the differences that rounding leaves between the two triangles."""
+    mean: Array = (matrix + matrix.swapaxes(-1, -2)) / 2
+    return mean
+
+
+def _balanced(rows: Array) -> tuple[Array, Array]:
     """Rows and columns scaled to a largest entry of one, and the columns' scale."""
     unit = rows / np.abs(rows).max(axis=1, keepdims=True)
     scale = np.abs(unit).max(axis=0)
@@ -118,7 +126,7 @@ def null_space(rows: Array) -> Array:
     """A sparse basis, from a pivoted QR."""
     if not rows.any():
         return np.eye(rows.shape[1])
-    scaled, scale = balanced(rows[rows.any(axis=1)])
+    scaled, scale = _balanced(rows[rows.any(axis=1)])
     upper, order = scipy.linalg.qr(scaled, mode="r", pivoting=True)
     rank = np.count_nonzero(np.abs(upper.diagonal()) > 1e-9 * abs(upper[0, 0]))
     basis = np.eye(len(order))[order[rank:]]
@@ -127,3 +135,14 @@ def null_space(rows: Array) -> Array:
     ).T
     sparse: Array = np.where(np.abs(basis) > 1e-11, basis, 0.0) / scale
     return sparse
+
+
+def nonnegative_least_squares(matrix: Array, target: Array) -> Array:
+    """Lawson and Hanson's method is quick, but dependent columns can lead it astray unnoticed."""
+    with suppress(RuntimeError):
+        weights: Array = scipy.optimize.nnls(matrix, target, maxiter=10 * matrix.shape[1])[0]
+        slopes = (matrix @ weights - target) @ matrix
+        slack = 1e-12 * (np.abs(target).sum() + weights.sum() + 1)
+        if slopes.min() > -slack and slopes[weights > 0].max(initial=0) < slack:
+            return weights
+    return np.asarray(scipy.optimize.lsq_linear(matrix, target, (0, np.inf), "bvls", tol=1e-14).x)

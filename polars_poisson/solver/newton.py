@@ -39,6 +39,7 @@ class Precision:
     change: float
     loss_only: bool = False
     accept_boundary: bool = False
+    rough: bool = False  # The loss is wanted to a few digits, and the last step gives them.
 
     def reached(self, point: Point, previous: Any) -> Any:
         change, decrement = point.change, point.decrement
@@ -47,6 +48,8 @@ class Precision:
         done |= (change < 1e-5) & (change > previous / 2)
         done |= decrement <= 1e-27 * point.weight
         done &= point.is_exact
+        if self.rough:
+            done |= change < self.change
         if self.loss_only:
             done |= (change < 1e-2) & (decrement * change <= 1e-13 * point.loss)
         if self.accept_boundary:

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,19 @@ from polars_poisson.core.blocks import (
 )
 from polars_poisson.solver.design import Design, Sheet
 
-# x'd counts as zero when it is this small beside the terms that cancel in it.
-SIGN_TOLERANCE = 1e-10
-_ABSORBED_TOLERANCE = 1e-7
+# Rounding error in x'd, as a share of the terms that cancel in it.
+CANCELLATION = 1e-13
+
+
+class Ray(NamedTuple):
+    """A direction d among the coefficients. A row feels it if x'd is more than rounding error.
+
+    That is `noise`, from the errors in d itself, plus `share` of the terms that cancel in x'd.
+    """
+
+    vector: Array
+    noise: float = 0.0
+    share: float = CANCELLATION
 
 
 class Products:
@@ -109,21 +119,19 @@ class Products:
         eta: Array = self.predict(plain) + move[at] @ self.dense[-len(at) :]
         return eta + self.predict(start) if start.any() else eta
 
-    def signs(self, direction: Array, tolerance: float = SIGN_TOLERANCE) -> Array:
-        """The sign of each row along a direction, with rounding error counted as zero."""
-        along = self.predict(direction)
+    def signs(self, ray: Ray) -> Array:
+        """The sign of each row along a ray, with rounding error counted as zero."""
+        along = self.predict(ray.vector)
         if 0 < len(felt := np.flatnonzero(along)) < len(along) // 4:
-            along[felt] = Products(self.design, self.block.take(felt)).signs(direction, tolerance)
+            along[felt] = Products(self.design, self.block.take(felt)).signs(ray)
             return along
         if not len(felt):
             return along
-        size = self.predict(direction, absolute=True)
-        # Absorbed directions come from an iterative solve, and are of unit size.
-        noise = _ABSORBED_TOLERANCE * (size + 1) if self.layout.absorbed else tolerance * size
+        noise = ray.noise + ray.share * self.predict(ray.vector, absolute=True)
         signs: Array = np.sign(along) * (np.abs(along) > noise)
         return signs
 
-    def limit_signs(self, directions: tuple[Array, ...]) -> Array:
+    def limit_signs(self, directions: tuple[Ray, ...]) -> Array:
         """Where each row's predictor goes: the first direction that moves it decides."""
         signs = self.signs(directions[0]) if directions else np.zeros(self.block.y.shape)
         for direction in directions[1:]:

@@ -8,10 +8,7 @@ import numpy as np
 from polars_poisson.core.blocks import Array, Block
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.families import Family
-from polars_poisson.solver.products import Products
-
-# Above the size of the entries that are zeroed in null vectors as rounding error.
-_PROBE_TOLERANCE = 1e-8
+from polars_poisson.solver.products import Products, Ray
 
 
 def _no_columns() -> Array:
@@ -33,9 +30,9 @@ class Predictor:
     rank: int
     aliased: Array = field(default_factory=_no_columns)
     separated: Array = field(default_factory=_no_columns)
-    directions: tuple[Array, ...] = ()
-    alias_probe: Array | None = None
-    limit_probe: Array | None = None
+    directions: tuple[Ray, ...] = ()
+    alias_probe: Ray | None = None
+    limit_probe: Ray | None = None
 
     @classmethod
     def of(cls, design: Design, free: Array) -> "Predictor":
@@ -61,16 +58,22 @@ class Predictor:
         return eta
 
     def extrapolated(self, products: Products) -> Array:
-        """The predictor on any rows, which is NaN where the data does not determine it."""
+        """The predictor on any rows: minus infinity where it runs there, and NaN if it is open."""
         eta = products.predict(self.coefficients, ordered=True)
         if self.limit_probe is not None:
-            eta[products.signs(self.limit_probe, _PROBE_TOLERANCE) != 0] = np.nan
+            eta[products.signs(self.limit_probe) != 0] = np.nan
         if self.directions:
             signs = products.limit_signs(self.directions)
             eta[signs != 0] = np.where(signs[signs != 0] < 0, -np.inf, np.nan)
         if self.alias_probe is not None:
-            eta[products.signs(self.alias_probe, _PROBE_TOLERANCE) != 0] = np.nan
+            eta[products.signs(self.alias_probe) != 0] = np.nan
         return eta
+
+    def is_unlike_data(self, products: Products) -> Array:
+        """Which rows are open whatever the counts, as no fitted rows combine to give them."""
+        # Absorbed factors have one probe for both causes.
+        ray = self.alias_probe if self.directions else self.alias_probe or self.limit_probe
+        return np.zeros(len(products.block), bool) if ray is None else products.signs(ray) != 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +102,13 @@ class Solution:
         return sum(predictor.rank for predictor in self.predictors)
 
     @property
+    def is_aliased(self) -> Array:
+        """For each column of each predictor."""
+        return np.concatenate(
+            [np.isin(range(p.design.layout.width), p.aliased) for p in self.predictors]
+        )
+
+    @property
     def block_rows(self) -> int:
         return self.count.design.block_rows
 
@@ -111,12 +121,3 @@ def evaluate_predictors(
 ) -> tuple[list[Products], list[Array]]:
     products = [Products(predictor.design, block) for predictor in predictors]
     return products, [p.fitted(x) for p, x in zip(predictors, products, strict=True)]
-
-
-def probe(null_vectors: Array) -> Array | None:
-    """A generic member of a null space: a row that it misses is, almost surely, estimable."""
-    if not len(null_vectors):
-        return None
-    units = null_vectors / np.abs(null_vectors).max(axis=1, keepdims=True)
-    generic: Array = np.random.default_rng(0).uniform(1, 2, len(units)) @ units
-    return generic

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polars_poisson.core.blocks import Array, Block, Resident, floats, or_ones, scaled, total
+from polars_poisson.solver.climbing import regression_start, working_sums
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.families import POISSON
 from polars_poisson.solver.likelihood import Likelihood, block_sums, cross_tables
 from polars_poisson.solver.newton import Precision, maximise
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Predictor
-from polars_poisson.solver.solve import regression_start, working_sums
 
 # A separated problem's steps stay near one. Few iterations keep its vanishing weights far above
 # rounding error, so that it cannot seem to converge.

@@ -36,7 +36,7 @@ def frequency(
     if freq is None:
         return None, []
     amount = Amount.of(freq, schema)
-    return amount.values, amount.must_be([rules.NOT_NULL, *rules.AMOUNT, *[WHOLE_COUNTS] * whole])
+    return amount.summand, amount.must_be([rules.NOT_NULL, *rules.AMOUNT, *[WHOLE_COUNTS] * whole])
 
 
 def times(values: pl.Expr, freq: pl.Expr | None) -> pl.Expr:
@@ -87,7 +87,7 @@ def to_cells(
         amount = Amount.of(measure, schema)
         label = measure if isinstance(measure, str) else measure.meta.output_name()
         refuse_overwrite([*keys, *sums], [label], "Choose another with name=, or alias the total.")
-        sums[label] = times(amount.values, count)
+        sums[label] = times(amount.summand, count)
         required += amount.must_be([rules.NOT_NULL, rules.FINITE])
     if not complete:
         return Tally(keys, sums, required).query(source)

@@ -1,13 +1,16 @@
 """The Poisson distribution as Polars expressions."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
 import scipy
 
 from polars_poisson.core.blocks import Array
+from polars_poisson.core.callbacks import per_row
 from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.data.spec import Measure, measure_expr
 from polars_poisson.solver.families import POISSON, log_probability
@@ -38,9 +41,7 @@ def _elementwise(
                 np.where(np.isnan(first + means), np.nan, function(first, means)), nan_to_null=True
             )
 
-    return pl.map_batches(
-        [_numbers(x), _numbers(mean)], evaluate, return_dtype=pl.Float64, is_elementwise=True
-    )
+    return per_row([_numbers(x), _numbers(mean)], evaluate)
 
 
 def pmf(k: Measure, mean: Measure | float) -> pl.Expr:
@@ -96,21 +97,43 @@ def ppf(p: Measure, mean: Measure | float) -> pl.Expr:
     return _elementwise(_quantile, p, mean)
 
 
+class _SeededDraws(pl.Expr):
+    """Takes a window into its means, so that one stream of draws serves all groups."""
+
+    means: pl.Expr
+    seed: int
+
+    def over(self, *args: Any, **kwargs: Any) -> pl.Expr:
+        return sample(self.means.over(*args, **kwargs), seed=self.seed)
+
+
 def sample(mean: Measure, *, seed: int | None = None) -> pl.Expr:
-    """A Poisson draw for each mean.
+    """A Poisson draw for each row.
 
     With a seed the column is drawn in one piece, so the result does not depend on its chunks.
-    Inside `over` or `group_by`, each group would restart from that seed: draw first, then group.
+    Polars takes groups in no fixed order, so a seed is refused inside `group_by`: draw first.
     """
+    if seed is not None and seed < 0:
+        raise UsageError("A seed cannot be negative.")
+    runs, served = itertools.count(), dict[int, object]()
 
-    def draw(series: pl.Series) -> pl.Series:
-        means = _means(series)
+    def draw(series: Sequence[pl.Series]) -> pl.Series:
+        call = object()
+        if seed is not None and served.setdefault(series[1][0], call) is not call:
+            raise UsageError(
+                "Each group would get the same draws from this seed. Draw first, with "
+                "with_columns, and then group."
+            )
+        means = _means(series[0])
         counts = pl.Series(np.random.default_rng(seed).poisson(np.nan_to_num(means)))
         return counts.scatter(np.flatnonzero(np.isnan(means)), None)
 
-    if seed is not None and seed < 0:
-        raise UsageError("A seed cannot be negative.")
-    means = _numbers(mean)
-    if not means.meta.root_names():  # A constant mean still needs a draw for each row.
-        means = means + pl.zeros(pl.len())
-    return means.map_batches(draw, return_dtype=pl.Int64, is_elementwise=seed is None)
+    # The row number keeps Polars from drawing once for a mean that it knows to be constant.
+    means = _numbers(mean) + 0 * pl.int_range(pl.len())
+    if seed is None:
+        return pl.map_batches([means], draw, return_dtype=pl.Int64, is_elementwise=True)
+    # A constant is computed once for all the groups of a query, so it tells that they share one.
+    run = pl.lit(0).map_batches(lambda _: pl.Series([next(runs)]), pl.Int64, is_elementwise=True)
+    draws = _SeededDraws()
+    vars(draws).update(vars(pl.map_batches([means, run], draw, pl.Int64)), means=means, seed=seed)
+    return draws

@@ -9,7 +9,7 @@ import scipy
 from polars_poisson.core.blocks import Array
 from polars_poisson.core.columns import Names, output
 from polars_poisson.core.errors import DataError, UsageError, check_choice
-from polars_poisson.core.levels import labels
+from polars_poisson.core.levels import check_paired, labels
 from polars_poisson.data.sources import Data
 from polars_poisson.data.spec import Measure
 from polars_poisson.solver.linalg import independent, solve_symmetric
@@ -21,13 +21,9 @@ _MAX_CMH_DF = 4_000
 
 
 def _bowker(table: Crosstab) -> tuple[float, int]:
+    check_paired("McNemar's test", (table.rows.name, table.columns.name), table.rows, table.columns)
     rows, columns = labels(table.rows).to_list(), labels(table.columns).to_list()
     places = {level: k for k, level in enumerate(dict.fromkeys(rows + columns))}
-    if len(places) == len(rows) + len(columns):
-        raise DataError(
-            f"McNemar's test pairs levels by label, but {table.rows.name!r} and "
-            f"{table.columns.name!r} share none."
-        )
     square = np.zeros((len(places), len(places)))
     square[np.ix_([places[level] for level in rows], [places[level] for level in columns])] = (
         table.counts[0]

@@ -11,10 +11,11 @@ from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import DataError, FormulaError
 from polars_poisson.core.levels import sorted_levels
 from polars_poisson.data.counting import completed
+from polars_poisson.data.learning import check_square
 from polars_poisson.data.sources import Data, InMemory, as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, Reference, make_spec, measure_columns, measure_expr
 from polars_poisson.data.survey import MEMORY_BUDGET
-from polars_poisson.formula.syntax import parse_expression
+from polars_poisson.formula.syntax import parse_expression, quote
 from polars_poisson.model.estimation import Settings
 from polars_poisson.model.fit import Fit
 from polars_poisson.model.fitting import fit_spec
@@ -71,6 +72,7 @@ def loglinear(
     spec = make_spec(
         formula, cells.schema, measures={}, reference=reference, levels=levels, is_table=True
     )
+    check_square(spec.formula, {quote(key): sorted_levels(cells[key]) for key in keys})
     fit = fit_spec(InMemory(cells), spec, Settings("model", (), MEMORY_BUDGET), is_lazy=False)
     estimates, observed = fit._estimates, cells[response].to_numpy()
     found, people = estimates.statistics, float(observed.sum())
@@ -79,7 +81,9 @@ def loglinear(
         "n_dropped": sum(dropped.values()),
         "n_total": people,
         "bic_deviance": found["deviance"] - found["df_residual"] * np.log(people),
-        "dissimilarity": np.abs(observed - cells.select(fit.expr()).to_series().to_numpy()).sum()
+        "dissimilarity": np.abs(
+            observed - collect(fit.augment(prefix="<"))["<fitted"].to_numpy()
+        ).sum()
         / (2 * people),
     }
     estimates = replace(

@@ -2,29 +2,49 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime
+from functools import cache, partial
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
+from polars_poisson.core.arithmetic import with_computed
 from polars_poisson.core.blocks import Array, Scatter, floats, scaled
 from polars_poisson.core.columns import Names, as_names, column, refuse_overwrite, require_columns
 from polars_poisson.core.errors import DataError, UsageError, check_choice, listing, warn
 from polars_poisson.data import rules
-from polars_poisson.data.counting import Amount, Tally, check_cell_count, report_failures
+from polars_poisson.data.counting import (
+    Amount,
+    Tally,
+    check_cell_count,
+    computed_type,
+    report_failures,
+)
 from polars_poisson.data.groups import group_ids
-from polars_poisson.data.sources import Data, Frame, as_frame, like, schema_of
+from polars_poisson.data.sources import Data, Frame, as_frame, collect, like, schema_of
 from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
-from polars_poisson.formula.expressions import band_labels
+from polars_poisson.formula.expressions import band_labels, require_numbers
 from polars_poisson.formula.syntax import number_text
 from polars_poisson.tables import lexis
 from polars_poisson.tables.crosstabs import frequency
 
 DAYS = {"years": 365.25, "months": 365.25 / 12, "weeks": 7.0, "days": 1.0, "hours": 1 / 24}
 _IN_ORDER = rules.Rule("at or after entry", lambda leave, entry: leave < entry)
+_TIME_KNOWN = {
+    "entry": replace(rules.NOT_NULL, advice="Fill in when follow-up began, or drop those rows."),
+    "exit": replace(
+        rules.NOT_NULL, advice="If follow-up goes on, fill in the end of the study with fill_null."
+    ),
+}
+_ORIGIN_KNOWN = replace(
+    rules.NOT_NULL,
+    advice="If the scale never starts for them, as for people never exposed, keep them: fill in "
+    "any time after their exit with fill_null, and make 0 the first break. Their time is then in "
+    "the band '<0'.",
+)
 _EVENTS = (rules.NOT_NULL, *rules.AMOUNT, rules.whole("An event is 0 or 1, or a count."))
 
 
@@ -32,15 +52,18 @@ def _time(measure: Measure, schema: pl.Schema) -> tuple[Amount, bool]:
     """A time as a number, in days for a date, and whether it was one."""
     require_columns(measure_columns(measure), schema)
     name, values = measure_name(measure), measure_expr(measure)
-    dtype = schema_of(pl.LazyFrame(schema=schema).select(values)).dtypes()[0]
+    dtype = computed_type(values, schema)
     if dtype == pl.Date:
         return Amount(name, values.to_physical(), pl.Int32()), True
     if isinstance(dtype, pl.Datetime):
         return Amount(name, values.dt.epoch("us") / 86_400e6, pl.Float64()), True
-    return Amount.of(measure, schema), False
+    if dtype == pl.Float32:  # By its shortest digits, so that 0.1 meets the break 0.1.
+        return Amount(name, values.cast(pl.String).cast(pl.Float64), pl.Float64()), False
+    require_numbers(name, dtype)
+    return Amount(name, values.cast(pl.Float64), pl.Float64()), False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Bands:
     """One time scale. `edges` are in the units of the times, and `lows` in the user's."""
 
@@ -169,6 +192,24 @@ class _Splitter:
         )
 
 
+def _misses(scale: _Bands, people: pl.DataFrame) -> bool:
+    first, last = people.select(pl.min("<entry>"), pl.max("<exit>")).row(0)
+    return first is not None and bool(first > scale.edges[-1] or last < scale.edges[0])
+
+
+def _check_reached(people: pl.LazyFrame, scale: _Bands) -> None:
+    """Times that come near no break are on another scale, such as years beside ages."""
+    ends = collect(people.select(pl.min("<entry>"), pl.max("<exit>")))
+    if _misses(scale, ends):
+        first, last = ends.row(0)
+        raise DataError(
+            f"All time falls in one open band of {scale.name!r}: the times run from {first:g} to "
+            f"{last:g}, and its breaks from {scale.edges[0]:g} to {scale.edges[-1]:g}. Name the "
+            f"column where it reads zero, as in origin={{{scale.name!r}: 'birth'}}. If the times "
+            f"are on that scale already, pass origin={{{scale.name!r}: pl.lit(0)}}."
+        )
+
+
 def person_time(
     data: Data,
     entry: Measure,
@@ -243,22 +284,26 @@ def person_time(
     splitter, events = _Splitter(keys, bands, closed, length, aggregate), Amount.of(event, schema)
     count, required = frequency(freq, schema, whole=True)
     required += events.must_be(_EVENTS) + times["exit"].must_be([_IN_ORDER], times["entry"].values)
-    required += [
-        r for amount in times.values() for r in amount.must_be([rules.NOT_NULL, rules.FINITE])
-    ]
+    for slot, amount in times.items():
+        required += amount.must_be([_TIME_KNOWN.get(slot, _ORIGIN_KNOWN), rules.FINITE])
     inputs = {f"origin{k}": pl.lit(0.0) for k in range(len(bands))} | {
         slot: amount.values for slot, amount in times.items()
     }
-    inputs |= {"event": events.values, "bad": pl.any_horizontal(r.broken for r in required)} | (
-        {} if count is None else {"freq": count}
-    )
-    people = frame.lazy().select(
-        *map(column, keys), *(value.alias(f"<{slot}>") for slot, value in inputs.items())
-    )
+    inputs |= {
+        "event": events.values.cast(pl.Float64),
+        "bad": pl.any_horizontal(r.broken for r in required),
+    } | ({} if count is None else {"freq": count.cast(pl.Float64)})
+    computed = {f"<{slot}>": value for slot, value in inputs.items()}
+    people = with_computed(frame.lazy(), computed).select(map(column, [*keys, *computed]))
+    own_clock = [] if dated else [own for own in bands if own.name not in origin]
+    check_reached = cache(partial(_check_reached, people))
 
     def split(batch: pl.DataFrame) -> pl.DataFrame:
         if batch["<bad>"].any():
             report_failures(frame.lazy(), required)
+        for scale in own_clock:
+            if _misses(scale, batch):
+                check_reached(scale)
         if batch.height > 20 and (batch["<event>"].min(), batch["<event>"].max()) == (1, 2):
             warn(
                 f"{events.name!r} is only 1 or 2, and is summed as a count. For a status, pass "

@@ -20,7 +20,7 @@ from polars_poisson.tables.crosstabs import WHOLE_COUNTS, frequency, times
 from polars_poisson.tables.odds import ratio_columns
 
 COUNTS = (*rules.AMOUNT, WHOLE_COUNTS)
-Finish = Callable[[pl.DataFrame, Array, Array, Array], pl.DataFrame]
+Finish = Callable[..., pl.DataFrame]
 """Takes the keys of the cells, and their events, exposure and numbers of dropped rows."""
 
 
@@ -32,10 +32,13 @@ def events_and_exposure(
     freq: Measure | None,
     finish: Finish,
     known: tuple[str, ...] = (),
+    *,
+    uncounted: bool = False,
 ) -> Frame:
     """Totals by key. A row that lacks either its count or its exposure gives neither.
 
-    Nor does one with a null in a `known` key.
+    Nor does one with a null in a `known` key. With `uncounted`, `finish` also gets the exposure of
+    the rows that lack their count.
     """
     frame = as_frame(data, [*keys, *measure_columns(count, exposure, freq)])
     require_columns(keys, schema := schema_of(frame))
@@ -50,11 +53,14 @@ def events_and_exposure(
         "<exposure>": times(pl.when(whole).then(time.values.cast(pl.Float64)), rows),
         "<dropped>": ~whole,
     }
+    if uncounted:
+        lost = pl.when(events.values.is_null()).then(time.values.cast(pl.Float64))
+        sums["<uncounted>"] = times(lost, rows)
 
     def finished(cells: pl.DataFrame) -> pl.DataFrame:
-        observed, at_risk, dropped = (floats(cells[name].to_numpy()) for name in sums)
+        amounts = [floats(cells[name].to_numpy()) for name in sums]
         with np.errstate(all="ignore"):
-            return finish(cells.drop(*sums), observed, at_risk, dropped)
+            return finish(cells.drop(*sums), *amounts)
 
     return Tally(keys, sums, required).query(frame, finished)
 

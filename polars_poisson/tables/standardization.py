@@ -20,12 +20,60 @@ from polars_poisson.core.errors import (
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount
 from polars_poisson.data.groups import find_groups
-from polars_poisson.data.sources import Data, Frame, as_frame, collect
-from polars_poisson.data.spec import Measure
+from polars_poisson.data.sources import Data, Frame, as_frame, collect, schema_of
+from polars_poisson.data.spec import Measure, measure_columns
 from polars_poisson.tables.rates import as_grid, events_and_exposure, exact_limits, positive
 
 
-def _standard_values(standard: Data, strata: pl.DataFrame, name: str, used: Array) -> Array:
+def _band_edges(schema: pl.Schema, name: str) -> Array | None:
+    """For a column of lower ends from `person_time`, the edges that its bands' labels give."""
+    bands = schema.get(name.removesuffix("_low"))
+    if not (name.endswith("_low") and isinstance(bands, pl.Enum)):
+        return None
+    edges = bands.categories[1:].str.extract(r"^(-?[\d.]+)(?:--?[\d.]+|\+)$").cast(pl.Float64)
+    return None if edges.has_nulls() else edges.to_numpy()
+
+
+def _check_band_widths(lows: pl.Series, standard: pl.Series, edges: Array | None) -> None:
+    """A band matched by its lower end would take the rate of only its first year."""
+    own, others = (
+        np.unique(side.cast(pl.Float64, strict=False).drop_nulls().to_numpy())
+        for side in (lows, standard)
+    )
+    if edges is not None:
+        highs = np.r_[edges, np.inf][edges.searchsorted(own, "right")]
+    else:
+        own, highs = own[:-1], own[1:]
+    inside = others.searchsorted(highs, "left") - others.searchsorted(own, "right")
+    if edges is None:
+        # Single years with gaps are no bands, unless the gaps are regular.
+        is_regular = len(own) > 1 and np.allclose(highs - own, highs[0] - own[0])
+        inside *= bool(inside.all() and (is_regular or lows.name.endswith("_low")))
+    if inside.any():
+        at = inside.argmax()
+        raise DataError(
+            f"The standard is finer than the data in {lows.name!r}: the band from {own[at]:g} to "
+            f"{highs[at]:g} holds {inside[at] + 1} of its strata, and only the first would count. "
+            "Split the data at the standard's breaks, or pool the standard into the data's bands."
+        )
+
+
+def _check_counted(groups: pl.DataFrame, strata: pl.DataFrame, lacking: Array) -> None:
+    """Leaving out a stratum's exposure with its count would shrink the events expected."""
+    if lacking.any():
+        names = [", ".join(map(str, row)) for row in strata[np.unique(lacking.nonzero()[1])].rows()]
+        group = int(lacking.any(axis=1).argmax())
+        where = f", as in the group {listing(groups.row(group))}" if groups.width else ""
+        raise DataError(
+            f"The strata {listing(names)} of {listing(strata.columns)} have exposure but no "
+            f"count{where}. If their events are counted in another row, as when only a total is "
+            "known, fill in 0 and use method='indirect'. If they are unknown, filter them out."
+        )
+
+
+def _standard_values(
+    standard: Data, schema: pl.Schema, strata: pl.DataFrame, name: str, used: Array
+) -> Array:
     """The standard's `weight` or `rate` for each stratum of the data."""
     table = collect(as_frame(standard))
     if missing := [own for own in (*strata.columns, name) if own not in table]:
@@ -44,6 +92,9 @@ def _standard_values(standard: Data, strata: pl.DataFrame, name: str, used: Arra
         )
     if not values.any():
         raise DataError(f"Every {name} of the standard is 0.")
+    for lows in strata.filter(used):
+        if lows.dtype.is_numeric():
+            _check_band_widths(lows, keys[lows.name], _band_edges(schema, lows.name))
     at = find_groups(strata, keys)
     if len(lacking := np.flatnonzero((at < 0) & used)):
         raise DataError(
@@ -116,14 +167,17 @@ def standardize(
     if not layers:
         raise UsageError("strata= must name one or more columns, such as an age band.")
 
+    frame = as_frame(data, [*groups, *layers, *measure_columns(count, exposure, freq)])
+    schema = schema_of(frame)
+
     def finish(keys: pl.DataFrame, *amounts: Array) -> pl.DataFrame:
-        rows, columns, events, time, dropped = as_grid(keys, groups, layers, *amounts)
+        rows, columns, events, time, dropped, uncounted = as_grid(keys, groups, layers, *amounts)
         pooled = time.sum(axis=0)
+        # A direct rate is null in a group that lacks a stratum, unless all groups lack it.
+        _check_counted(rows, columns, (uncounted > 0) & ((pooled if is_direct else time) == 0))
         if standard is not None and keys.height:
-            values = (
-                _standard_values(standard, columns, "weight" if is_direct else "rate", pooled > 0)
-                / per
-            )
+            name = "weight" if is_direct else "rate"
+            values = _standard_values(standard, schema, columns, name, pooled > 0) / per
         else:
             values = pooled if is_direct else np.nan_to_num(events.sum(axis=0) / pooled)
         if is_direct:
@@ -147,10 +201,11 @@ def standardize(
         return with_keys(rows, output(**numbers, n_dropped=dropped.sum(axis=1)))
 
     return events_and_exposure(
-        data,
+        frame,
         count,
         exposure,
         as_names([*groups, *(name for name in layers if is_direct or name not in groups)]),
         freq,
         finish,
+        uncounted=True,
     )

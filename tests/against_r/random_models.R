@@ -15,6 +15,18 @@ answer <- function(case) {
     fit <- pscl::zeroinfl(formula, d, weights = w, offset = log(t), reltol = 1e-14)
     return(list(log_lik = as.numeric(logLik(fit)), estimate = unname(coef(fit))))
   }
+  if (isTRUE(case$likelihood_only)) {
+    # Wherever glm.nb stops, converged or not, the likelihood there is one to reach.
+    at <- function(theta) tryCatch({
+      with_offset <- as.formula(paste(case$formula, "+ offset(log(t))"))
+      fit <- if (is.na(theta)) MASS::glm.nb(with_offset, d) else MASS::glm.nb(with_offset, d, init.theta = theta)
+      # dnbinom loses digits at a huge theta.
+      sum(if (fit$theta > 1e6) dpois(d$y, fitted(fit), log = TRUE) else dnbinom(d$y, fit$theta, mu = fitted(fit), log = TRUE))
+    }, error = function(e) NA)
+    reached <- sapply(c(NA, 0.3, 10), at)
+    if (all(is.na(reached))) stop("glm.nb failed")
+    return(list(log_lik = max(reached, na.rm = TRUE)))
+  }
   if (case$family == "negbin") {
     fit <- MASS::glm.nb(as.formula(paste(case$formula, "+ offset(log(t))")), d, weights = w, control = glm.control(1e-10, 60))
     if (!is.null(fit$th.warn)) stop("theta did not converge")

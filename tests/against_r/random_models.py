@@ -1,6 +1,8 @@
 """Compare random models with R. It needs Rscript with jsonlite, sandwich, MASS and pscl.
 
 python -m tests.against_r.random_models [COUNT] [FIRST_SEED]
+
+Each seed gives an ordinary model, and one on small data with several maxima.
 """
 
 import json
@@ -141,6 +143,47 @@ def random_case(seed):
     return frame, formula, options, case
 
 
+def uneven_case(seed):
+    """Small data on which the likelihood has several maxima, as `random_case` gives its own."""
+    rng = np.random.default_rng(seed)
+    family = str(rng.choice(["negbin", "zip"]))
+    n = int(rng.choice([8, 15, 30, 80] if family == "negbin" else [30, 80, 300]))
+    x = rng.normal(size=n) if rng.random() < 0.4 else rng.lognormal(0, rng.uniform(0.5, 2), n)
+    t = rng.lognormal(0, rng.choice([0.2, 1, 2.5]), n)
+    t[: rng.integers(3)] *= 10 ** rng.uniform(1, 3)
+    group, z = rng.integers(3, size=n), rng.normal(size=n)
+    mean = t * np.exp(rng.uniform(-0.5, 2) + rng.normal(0, 0.6) * x / x.std() + 0.3 * group)
+    if family == "negbin":
+        theta = 10 ** rng.uniform(-0.5, 1.5)
+        # Large regions often lie close to the common rate, while small ones scatter.
+        is_steady = (t > np.quantile(t, 0.85)) & (rng.random() < 0.5)
+        mean *= np.where(is_steady, 1, rng.gamma(theta, 1 / theta, n))
+    else:
+        mean *= rng.logistic(size=n) > rng.uniform(-2.5, 0.5) + rng.choice([0, 1]) * z
+    y = rng.poisson(mean)
+    if rng.random() < 0.4:
+        x[-1], y[-1] = x.mean() + x.std() * rng.choice([-1, 1]) * 10 ** rng.uniform(1, 3.5), 0
+    ones = np.ones(n, int)
+    frame = pl.DataFrame(
+        {"row": np.arange(n), "y": y, "x": x, "z": z, "t": t, "w": ones, "k": ones}
+    )
+    frame = frame.with_columns(a=pl.Series(["a0", "a1", "a2"]).gather(group))
+    formula = f"y ~ {rng.choice(['1', 'x', 'x', 'x + a', 'x + z'])}"
+    zero = str(rng.choice(["1", "1", "z", "x", "a"]))
+    options = {"exposure": "t", "family": family} | ({"zero": zero} if family == "zip" else {})
+    case = {
+        "id": seed,
+        "formula": formula + f" | {zero}" * (family == "zip"),
+        "family": family,
+        "vcov": "model",
+        "levels": {"a": ["a0", "a1", "a2"]},
+        "classes": {"a": "character"},
+        "used": ["y"],
+        "likelihood_only": True,
+    }
+    return frame, formula, options, case
+
+
 def differs(got, want, tolerance, floor=0.0):
     got, want = np.array(got, float), np.array(want, float)
     return got.shape != want.shape or not np.allclose(
@@ -148,13 +191,13 @@ def differs(got, want, tolerance, floor=0.0):
     )
 
 
-def verdict(frame, formula, options, r, lazy):
+def verdict(frame, formula, options, r, lazy, likelihood_only):
     """How the fit relates to R's. A verdict in capitals is a disagreement."""
     try:
         fit = pp.fit(frame.lazy() if lazy else frame, formula, **options)
     except pp.PoissonError as error:
         if "error" in r or re.search(
-            "distinct values|no events|knots|rounding hides|no terms", str(error)
+            "distinct values|no events|knots|no terms|no zeros", str(error)
         ):
             return "refused, as R does or for a stated reason"
         return f"REFUSED: {error}"
@@ -163,7 +206,7 @@ def verdict(frame, formula, options, r, lazy):
         return "DID NOT CONVERGE"
     if "error" in r:
         return "only R failed"
-    if options["family"] == "zip":
+    if options["family"] == "zip" or likelihood_only:
         gain = glance["log_lik"] - r["log_lik"][0]
         return (
             "agrees"
@@ -181,8 +224,8 @@ def verdict(frame, formula, options, r, lazy):
         return "separated, where R's rank is unreliable" if glance["n_separated"] else "ALIASING"
     if min(r["fitted"]) < 3e-16 and not glance["n_separated"]:
         return "means below 2e-16, which R cuts off"
-    if options["family"] == "negbin" and glance["aic"] < r["aic"][0] - 1e-3:
-        return "a higher likelihood than R's"
+    if options["family"] == "negbin" and abs(glance["aic"] - r["aic"][0]) > 1e-3:
+        return "a higher likelihood than R's" if glance["aic"] < r["aic"][0] else "LOWER LIKELIHOOD"
     tolerance = 1e-4 if options["family"] == "negbin" else 1e-6
     scale = np.mean(r["fitted"])
     if differs(rows["fitted"], r["fitted"], 10 * tolerance, 1e-6 * scale):
@@ -225,7 +268,8 @@ def verdict(frame, formula, options, r, lazy):
 
 def main(count=2_000, first=0):
     warnings.simplefilter("ignore", pp.PoissonWarning)
-    cases = [random_case(seed) for seed in range(first, first + count)]
+    seeds = range(first, first + count)
+    cases = [*map(random_case, seeds), *(uneven_case(10**6 + seed) for seed in seeds)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for frame, _, _, case in cases:
@@ -235,7 +279,7 @@ def main(count=2_000, first=0):
         answers = json.loads((folder / "answers.json").read_text())
     verdicts = Counter()
     for (frame, formula, options, case), answer in zip(cases, answers, strict=True):
-        found = verdict(frame, formula, options, answer, lazy=case["id"] % 2)
+        found = verdict(frame, formula, options, answer, case["id"] % 2, "likelihood_only" in case)
         verdicts[found] += 1
         if found[0].isupper():
             print(case["id"], found, frame.height, formula, options)

@@ -30,11 +30,13 @@ _PARSE_ONCE_BYTES = 256 * 2**20
 
 
 @contextmanager
-def reading(what: object = None) -> Iterator[None]:
-    """Report a failure to read as a `DataError`."""
+def reading(what: object = None, *, system_errors: bool = True) -> Iterator[None]:
+    """Report a failure to read as a `DataError`. Without `system_errors`, only those of Polars."""
     try:
         yield
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        if isinstance(error, OSError) and not system_errors:
+            raise
         name = "the data" if what is None else repr(str(what))
         reason = str(error).partition("\n\n")[0]
         raise DataError(f"Cannot read {name}: {reason}") from error
