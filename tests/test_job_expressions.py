@@ -1,5 +1,7 @@
 """A job's expressions have their plain meaning, and its models keep them."""
 
+from decimal import Decimal
+
 import polars as pl
 import pytest
 
@@ -10,6 +12,9 @@ ROWS = pl.DataFrame(
     {
         "age": pl.Series([20, 35, 38, 100], dtype=pl.Int8),
         "secs": [1, 2, 3, 4],
+        "id": [Decimal(10**17 + k) for k in range(4)],
+        "net": Decimal("0.10"),
+        "gross": Decimal("0.30"),
         "t": [1.0, 2.0, float("nan"), 0.5],
         "single": pl.Series([0.1, 0.7, 0.7, 0.9], dtype=pl.Float32),
     }
@@ -40,6 +45,12 @@ def cells(key):
         ("t > 0", [20, 35, 100]),
         ("t > 1 OR age = 38", [35, 38]),
         ("single >= 0.7", [35, 38, 100]),
+        ("single IN (0.1, 0.9)", [20, 100]),
+        ("COALESCE(single, 0) >= 0.7", [35, 38, 100]),
+        ("ABS(t) > 0 AND secs >= MIN(secs)", [20, 35, 100]),
+        ("LN(secs - 2) > -1", [38, 100]),
+        ("id % 2 = 0", [20, 38]),
+        ("net + net + net = gross", [20, 35, 38, 100]),
     ],
 )
 def test_filters(run, condition, ages):
@@ -106,6 +117,7 @@ def test_a_saved_model_takes_the_input_of_its_job(run, rows, tmp_path):
     same(rows.select(loaded.expr()), expected)
     same(loaded.augment(rows).select("fitted"), expected)
     same(loaded.predict(rows.select("g", "x", years=2 * pl.col("t"))).select("fitted"), expected)
+    same(rows.select("g", "x", years=2 * pl.col("t")).select(loaded.expr()), expected)
     assert loaded.evaluate(rows)["ratio"].item() == pytest.approx(1)
 
 

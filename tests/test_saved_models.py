@@ -115,3 +115,9 @@ def test_random_edits_load_or_raise_our_own_errors(tmp_path):
         except pp.PoissonError:
             refused += 1
     assert refused > 200
+
+
+def test_version_1_keeps_the_bands_that_it_was_fitted_with():
+    values = pl.DataFrame({"v": pl.Series([0.1, 0.7, 0.9], dtype=pl.Float32)})
+    fitted = pp.load(FIXTURES / "models_v1/single.json").predict(values)["fitted"]
+    assert fitted.to_list() == pytest.approx([2, 2, 8])

@@ -76,7 +76,9 @@ def fit_command(
     )
     data = _data(source, columns_used(formula, options["zero"], *others), reading)
     with _executor(scheduler) as executor:
-        model = fit(data, formula, executor=executor, **options)._with_recipe(Recipe({}, reading))
+        # These decide the labels of levels, and so belong to the model.
+        spelling = {name: value for name, value in reading.items() if name in ("text", "case")}
+        model = fit(data, formula, executor=executor, **options)._with_recipe(Recipe({}, spelling))
         if not (glance := model.glance())["converged"].any():
             raise FitError(glance["message"][0])
         if out is not None:

@@ -148,7 +148,8 @@ def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> 
             )
     fitted, unseen = _fit_models(job, data.training), job.holdout.unseen if job.holdout else "raise"
     # Cells of person-time are not made by [columns] alone, so such a model takes cells.
-    recipe = Recipe() if job.person_time else Recipe(job.columns, job.input.options)
+    options = {name: value for name, value in job.input.options.items() if name != "separator"}
+    recipe = Recipe() if job.person_time else Recipe(job.columns, options)
     for name, fit in fitted.items():
         with _step(f"models.{name}"):
             for kind, frame in _model_frames(job.models[name], fit, data.held_out, unseen).items():

@@ -16,8 +16,9 @@ AnyFrame = TypeVar("AnyFrame", pl.DataFrame, pl.LazyFrame)
 
 def wide_type(dtype: pl.DataType) -> pl.DataType:
     """Float32 stays, so that it compares with a constant as it does everywhere in Polars."""
-    if dtype.is_decimal():
-        return pl.Float64()
+    if isinstance(dtype, pl.Decimal):
+        # Without a fraction it may be an id, which a float would confuse with the next.
+        return pl.Float64() if dtype.scale else pl.Int64() if dtype.precision < 19 else pl.Int128()
     if dtype.is_integer():
         return pl.Int128() if dtype in (pl.UInt64, pl.Int128, pl.UInt128) else pl.Int64()
     return dtype

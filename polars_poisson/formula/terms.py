@@ -222,6 +222,11 @@ class _Algebra:
             if op == "^":
                 left = self._power(node, left, arg)
                 continue
+            if op == "|":
+                raise node.error(
+                    "There are no random effects. Absorb the factor, as in y ~ x | g, or pass "
+                    "cluster='g'."
+                )
             if op not in ("+", "-", ":", "*", "/", "%in%"):
                 raise node.error(f"'{op}' does not join model terms. Put it inside I(...).")
             right = self.expand(arg, adding=adding != (op == "-"))

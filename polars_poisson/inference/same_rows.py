@@ -143,7 +143,8 @@ def check_same_rows(a: tuple[str, Passes], b: tuple[str, Passes]) -> None:
     if len(gaps) and not moved:
         return
     in_step = abs(first.by_position - second.by_position) <= _ROUNDING * first.size
-    are_others = 2 * len(set(moved) & set(others)) > len(others)
+    # One column that differs may have been recoded. If most do, these are other rows.
+    are_others = len(moved) > 1 and 2 * len(set(moved) & set(others)) > len(others)
     if in_step and not are_others and not set(moved) & set(a[1].spec.by):
         return
     cause = (

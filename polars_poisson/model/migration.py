@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from polars_poisson.core.blocks import Array
-from polars_poisson.formula.syntax import Node, parse_expression
+from polars_poisson.formula.syntax import COMPARISONS, Node, parse_expression
 
 Json = dict[str, Any]
 
@@ -22,6 +22,8 @@ def _from_version_1(model: Json) -> None:
     for role, text in spec["measures"].items():
         if (node := parse_expression(text)).kind != "name":
             spec["measures"][role] = _with_casts(node).text
+    for variable in spec["variables"]:
+        variable["source"] = _compared_in_float64(parse_expression(variable["source"])).text
     for fit in (*model["singles"].values(), *model["stacks"]):
         for variable, learnt in zip(spec["variables"], fit["learnt"], strict=True):
             if variable["kind"] == "score":
@@ -58,8 +60,24 @@ def _array(values: Any) -> Array | None:
 def _with_casts(node: Node) -> Node:
     """Every column of an expression was cast to Float64, text and durations too."""
     if node.kind == "name":
-        return Node("call", "as.numeric", (node,))
+        return _as_float64(node)
     return Node(node.kind, node.value, tuple(map(_with_casts, node.args)), node.operators)
+
+
+def _as_float64(node: Node) -> Node:
+    if node.kind == "keyword":
+        return Node("keyword", node.value, (_as_float64(node.args[0]),))
+    return Node("call", "as.numeric", (node,))
+
+
+def _compared_in_float64(node: Node) -> Node:
+    """The coefficients belong to the bands as they were, in which a Float32 0.7 is below 0.7."""
+    args = list(map(_compared_in_float64, node.args))
+    is_cut = node.kind == "call" and node.value == "cut"
+    has_constant = any(not any(arg.names()) and arg.kind != "text" for arg in args)
+    if is_cut or (set(node.operators) & set(COMPARISONS) and has_constant):
+        args = [_as_float64(arg) if any(arg.names()) else arg for arg in args]
+    return Node(node.kind, node.value, tuple(args), node.operators)
 
 
 _STEPS = [_from_version_1]

@@ -152,19 +152,25 @@ class Scoring:
     def expression(self) -> pl.Expr:
         names = self.inputs()
         is_plain = not (self.recipe.columns or selection(self.scorer.spec, self._roles).computed)
+        # A constant still needs one value for each row.
+        inputs = list(map(column, names)) or [pl.repeat(0, pl.len())]
+        if self.recipe.columns:  # Any of its columns may come ready made.
+            either = dict.fromkeys([*names, *self.recipe.columns])
+            inputs = [pl.struct(pl.selectors.by_name(*either, require_all=False))]
 
         def evaluate(series: Sequence[pl.Series]) -> pl.Series:
-            frame = pl.DataFrame(
-                [s.alias(n) for s, n in zip(series, names or ["row"], strict=True)]
-            )
+            if self.recipe.columns:
+                frame = series[0].struct.unnest()
+            else:
+                frame = pl.DataFrame(
+                    [s.alias(n) for s, n in zip(series, names or ["row"], strict=True)]
+                )
             try:
                 values = self._values(frame if is_plain else collect(self._prepared(frame.lazy())))
             except RuleError as error:
                 raise error.found.error(is_whole=False) from None
             return pl.Series(values[0], nan_to_null=True)
 
-        # A constant still needs one value for each row.
-        inputs = list(map(column, names)) or [pl.repeat(0, pl.len())]
         return per_row(inputs, evaluate).alias(self.request.names[0])
 
 

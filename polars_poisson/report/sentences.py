@@ -75,13 +75,17 @@ def intercept(estimates: Estimates, per: float) -> list[str]:
 
 
 def _within_interactions(estimates: Estimates) -> list[bool]:
-    """For each tested term, whether a larger term holds it."""
-    return [
-        any(set(term) < set(other) for other in part.terms)
-        for k, part in enumerate(estimates.encoding.parts)
-        for index, term in enumerate(part.terms)
-        if any((own, name.term) == (k, index) for own, name in estimates.names)
-    ]
+    """For each tested term, whether another term is also made from all its columns."""
+    encoding, tested = estimates.encoding, {(part, name.term) for part, name in estimates.names}
+    found = []
+    for k, part in enumerate(encoding.parts):
+        columns = [
+            {name for i in term for name in encoding.variables[i].columns} for term in part.terms
+        ]
+        for index, own in enumerate(columns):
+            if (k, index) in tested:
+                found.append(sum(own <= other for other in columns) > 1)
+    return found
 
 
 def term_tests(estimates: Estimates, tests: pl.DataFrame) -> list[str]:
@@ -103,8 +107,8 @@ def term_tests(estimates: Estimates, tests: pl.DataFrame) -> list[str]:
         )
     if within:
         found.append(
-            f"The effect of {_joined(within)} is also part of an interaction, so its own row below "
-            "does not say whether it matters."
+            f"The effect of {_joined(within)} is also part of an interaction or a curve, so its "
+            "own row below does not say whether it matters."
         )
     return found
 

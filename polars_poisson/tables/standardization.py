@@ -1,5 +1,6 @@
 """Rates that are comparable between groups whose strata differ in size."""
 
+import re
 from typing import Literal
 
 import numpy as np
@@ -46,15 +47,15 @@ def _check_band_widths(lows: pl.Series, standard: pl.Series, edges: Array | None
         own, highs = own[:-1], own[1:]
     inside = others.searchsorted(highs, "left") - others.searchsorted(own, "right")
     if edges is None:
-        # Single years with gaps are no bands, unless the gaps are regular.
-        is_regular = len(own) > 1 and np.allclose(highs - own, highs[0] - own[0])
-        inside *= bool(inside.all() and (is_regular or lows.name.endswith("_low")))
+        # Without labels, only a column of ages, all with gaps, is taken for bands.
+        inside *= bool(inside.all() and re.search(r"(?i)(^|[^a-z])age|_low$", lows.name))
     if inside.any():
         at = inside.argmax()
         raise DataError(
             f"The standard is finer than the data in {lows.name!r}: the band from {own[at]:g} to "
             f"{highs[at]:g} holds {inside[at] + 1} of its strata, and only the first would count. "
-            "Split the data at the standard's breaks, or pool the standard into the data's bands."
+            "Split the data at the standard's breaks, or pool the standard into the data's bands. "
+            "If these are single values and no bands, filter the standard to them."
         )
 
 
