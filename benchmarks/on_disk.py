@@ -83,7 +83,37 @@ def tables(**options):
             )
 
 
+def csv_file(scale, **options):
+    work = workloads.make("cells", scale=scale, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        work.data.write_csv(path := Path(folder) / "rows.csv")
+        yield against(
+            f"cells from CSV, {work.data.height:,} rows",
+            partial(fit, work, path),
+            "read_csv and a fit",
+            lambda: fit(work, pl.read_csv(path)),
+            whole_process=True,
+        )
+
+
+def small_files(scale, **options):
+    work, count = workloads.make("cells", scale=0.2 * scale, **options), round(5_000 * scale)
+    with tempfile.TemporaryDirectory() as folder:
+        for k, rows in enumerate(work.data.iter_slices(work.data.height // count)):
+            (partition := Path(folder) / f"day={k // 10}").mkdir(exist_ok=True)
+            rows.write_parquet(partition / f"{k}.parquet")
+        yield against(
+            f"reading {count:,} small files",
+            lambda: pp.read(folder).collect(),
+            "scan_parquet",
+            lambda: pl.scan_parquet(folder).collect(),
+            whole_process=True,
+        )
+
+
 CASES = {
+    "csv": csv_file,
+    "small-files": small_files,
     "scan-cells": cells,
     "scan-mixed": partial(mixed, 30),
     "scan-mixed-large": partial(mixed, 300),

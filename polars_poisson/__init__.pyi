@@ -9,7 +9,7 @@ from .core.errors import PoissonError as PoissonError
 from .core.errors import PoissonWarning as PoissonWarning
 from .core.errors import UsageError as UsageError
 from .data.contract import schema as schema
-from .data.files.reading import read as read
+from .io.inputs import read as read
 from .model.comparing import anova as anova
 from .model.comparing import compare as compare
 from .model.fit import Fit as Fit

@@ -86,7 +86,7 @@ def test_xtab_shares_a_folder_with_fit(tmp_path):
     [
         (("fit", "nowhere.parquet", "y ~ x"), 1, "nowhere.parquet"),
         (("fit", VALVE, "I(-Deaths) ~ Age"), 1, "not negative"),
-        (("fit", VALVE, "Deaths ~ age"), 2, "Did you mean 'Age'"),
+        (("fit", VALVE, "Deaths ~ Ages"), 2, "Did you mean 'Age'"),
         (("fit", VALVE, "Deaths ~ Age", "--family", "gamma"), 2, "poisson"),
         (("fit", VALVE, "Deaths ~ Age", "--exposur", "t"), 2, "--exposure"),
         (("run", "nowhere.toml"), 2, "nowhere.toml"),

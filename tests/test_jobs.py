@@ -7,9 +7,9 @@ import polars as pl
 import pytest
 
 import polars_poisson as pp
-from polars_poisson.batch import folder
 from polars_poisson.batch.job_file import read_job
 from polars_poisson.data.sources import Scan
+from polars_poisson.io import publishing as folder
 from tests.helpers import ROOT, cli, same
 
 JOB = """
@@ -144,7 +144,7 @@ def hook(event, arguments):
 def test_publishing_can_be_killed_at_every_step(tmp_path):
     old, new = {"a": b"old", "b": b"old"}, {"b": b"new", "c": b"new"}
     script = DYING + (
-        "from pathlib import Path\nfrom polars_poisson.batch.folder import "
+        "from pathlib import Path\nfrom polars_poisson.io.publishing import "
         "Owner, publishing\nsys.addaudithook(hook)\n"
         "with publishing(Path(sys.argv[2]), Owner('job')) as draft: "
         f"[(draft / k).write_bytes(v) for k, v in {new}.items()]"

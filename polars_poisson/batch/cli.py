@@ -30,9 +30,12 @@ def _text(description: str, metavar: str) -> Any:
 
 Source = Annotated[
     str,
-    Argument(metavar="INPUT", help="A Parquet file, glob or hive folder, Arrow IPC, CSV or xlsx."),
+    Argument(
+        metavar="INPUT",
+        help="A file, glob, folder or URL: Parquet, Delta, text, xlsx, Stata, SPSS or SAS.",
+    ),
 ]
-Folder = Annotated[Path | None, _text("Write the outputs here, all together or not at all.", "DIR")]
+Folder = Annotated[str | None, _text("Write the outputs here, all together or not at all.", "DIR")]
 Freq = Annotated[str | None, _text("How many identical rows each row stands for.", "COL")]
 Scheduler = Annotated[
     str | None, _text("Have the workers of this Dask scheduler read the files.", "ADDRESS")
@@ -62,6 +65,9 @@ def _reading(
         int | None, _text("CSV: the number of rows above the header.", "N")
     ] = None,
     sheet: Annotated[str | None, _text("xlsx: the sheet to read.", "NAME")] = None,
+    totals: Annotated[
+        str | None, _text("Rows that may be totals are data, or are not.", "keep|drop")
+    ] = None,
 ) -> None:
     """The options of every command that reads a file."""
 
@@ -187,9 +193,9 @@ def xtab(
 @_reads_files
 def predict(
     reading: dict[str, Any],
-    model: Annotated[Path, Argument(metavar="MODEL", help="A model.json.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A model.json.")],
     source: Source,
-    out: Annotated[Path, _text("A .parquet, .arrow or .csv file.", "FILE")],
+    out: Annotated[str, _text("A .parquet, .arrow or .csv file.", "FILE")],
     type: Annotated[str, _text("count, rate, link or zero.", "T")] = "count",
     per: Annotated[float, _text("Rates are per this many units of exposure.", "N")] = 1,
     conf_level: Annotated[
@@ -217,7 +223,7 @@ def run(
         print(f"[{name}] {model!r}\n")
     print(printable(f"Wrote {len(result.files)} files to {result.out}"))
     for path in result.files:
-        if path.suffix == ".html":
+        if str(path).endswith(".html"):
             print(printable(f"Report: {path}"))
 
 

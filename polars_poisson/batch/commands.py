@@ -1,21 +1,27 @@
 """What `fit`, `xtab` and `predict` do once their arguments are parsed."""
 
+import glob
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from polars_poisson.batch.folder import Owner, publishing
 from polars_poisson.batch.outputs import check_suffix, frame_text, write_frame, write_scores
 from polars_poisson.core.errors import DataError, FitError, UsageError
-from polars_poisson.core.writing import replacing
 from polars_poisson.data.batches import needed_columns
-from polars_poisson.data.files.reading import find_files, is_binary, read
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import collect
 from polars_poisson.data.spec import cluster_columns
+from polars_poisson.io.faults import from_extra
+from polars_poisson.io.faults import reading as reading_errors
+from polars_poisson.io.inputs import open_table
+from polars_poisson.io.publishing import Owner, publishing
+from polars_poisson.io.storage import as_location, is_url, storage_of
+from polars_poisson.io.table import left_out_text
+from polars_poisson.io.writing import replacing
 from polars_poisson.model.fitting import columns_used, fit
 from polars_poisson.model.scoring import Prediction
 from polars_poisson.tables import crosstabs, independence
@@ -30,10 +36,7 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
     if address is None:
         yield None
         return
-    try:
-        distributed = import_module("distributed")
-    except ImportError:
-        raise UsageError("--scheduler needs the package's extra `dask`.") from None
+    distributed = from_extra("distributed", "dask", "--scheduler")
     try:
         client = distributed.Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -48,9 +51,21 @@ def _executor(address: str | None) -> Iterator[Executor | None]:
         yield client.get_executor()
 
 
-def _data(source: str, used: list[str] | None, reading: Options) -> Any:
-    """Parquet stays a path, so that workers can share out its files and errors can name them."""
-    return source if is_binary(find_files(source)[0]) else read(source, used=used, **reading)
+def _refuse_output_as_input(source: str, out: str) -> None:
+    """The next run would read the output as data."""
+    inside, pattern = (
+        own if is_url(own) else Path(own).resolve().as_posix()
+        for own in map(as_location, (out, source))
+    )
+    if inside != pattern and (
+        inside.startswith(pattern.rstrip("/") + "/")
+        or (
+            glob.has_magic(source)
+            and fnmatch(inside, pattern)
+            and ("**" in pattern or inside.count("/") == pattern.count("/"))
+        )
+    ):
+        raise UsageError(f"{out!r} would become part of the input {source!r}. Write it elsewhere.")
 
 
 def fit_command(
@@ -59,7 +74,7 @@ def fit_command(
     options: Options,
     reading: Options,
     *,
-    out: Path | None,
+    out: str | None,
     report: bool,
     augment: bool,
     scheduler: str | None,
@@ -74,7 +89,7 @@ def fit_command(
         *cluster_columns(options["cluster"]),
         *options["by"],
     )
-    data = _data(source, columns_used(formula, options["zero"], *others), reading)
+    data = open_table(source, columns_used(formula, options["zero"], *others), reading)
     with _executor(scheduler) as executor:
         # These decide the labels of levels, and so belong to the model.
         spelling = {name: value for name, value in reading.items() if name in ("text", "case")}
@@ -100,10 +115,10 @@ def xtab_command(
     options: Options,
     reading: Options,
     *,
-    out: Path | None,
+    out: str | None,
     scheduler: str | None,
 ) -> str:
-    data = _data(source, [*keys, *options["sum"], *filter(None, [options["freq"]])], reading)
+    data = open_table(source, [*keys, *options["sum"], *filter(None, [options["freq"]])], reading)
     with _executor(scheduler) as executor:
         cells = collect(crosstabs.to_cells(data, *keys, executor=executor, **options))
     frames, n = {"cells": cells}, options["name"]
@@ -120,25 +135,33 @@ def xtab_command(
         with publishing(out, Owner("polars-poisson xtab")) as draft:
             for name, frame in frames.items():
                 write_frame(frame, draft / f"{name}.parquet", source=source)
+    if left_out := left_out_text(data.left_out):
+        shown.append(f"Left out of the input: {left_out}")
     return "\n\n".join(shown)
 
 
 def predict_command(
-    model: Path, source: str, options: Options, reading: Options, *, out: Path
+    model: str, source: str, options: Options, reading: Options, *, out: str
 ) -> None:
     from polars_poisson.model.loading import load
 
-    suffix, loaded = check_suffix(out), load(model / "model.json" if model.is_dir() else model)
+    suffix, location = check_suffix(out), as_location(model)
+    _refuse_output_as_input(source, out)
+    with reading_errors(model):
+        is_folder = storage_of(location, None).is_folder(location)
+    loaded = load(f"{location.rstrip('/')}/model.json" if is_folder else location)
     spec, reading = loaded._scorer.spec, {**loaded._recipe.reading, **reading}
     used = loaded._recipe.inputs([*loaded.by, *needed_columns(spec, ("offset", "exposure"))])
-    if suffix in (".csv", ".tsv") and not is_binary(find_files(source)[0]):
+    table = open_table(source, used, reading)
+    if suffix in (".csv", ".tsv") and table.is_text:
         # From text to text, the other columns pass through as they are: 250.10 stays 250.10.
-        others = [
-            name for name in _data(source, used, reading).collect_schema() if name not in used
-        ]
-        reading = reading | {"text": list({*others, *reading.get("text", ())})}
+        read = {*used, *loaded._recipe.columns}
+        others = [name for name in table.frame.collect_schema() if name not in read]
+        table = open_table(
+            source, used, reading | {"text": list({*others, *reading.get("text", ())})}
+        )
+    if left_out := left_out_text(table.left_out):
+        print(f"Left out of the input: {left_out}")
     with replacing(out) as draft:
         request = Prediction(options.pop("type"), **options)
-        write_scores(
-            loaded, _data(source, used, reading), request, draft, source=source, suffix=suffix
-        )
+        write_scores(loaded, table.frame, request, draft, source=source, suffix=suffix)

@@ -12,11 +12,13 @@ from polars_poisson.core.columns import column, require_columns
 from polars_poisson.core.errors import DataError
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Tally
-from polars_poisson.data.files.reading import read
 from polars_poisson.data.recipe import Recipe
-from polars_poisson.data.sources import Frame, collect, like, schema_of
+from polars_poisson.data.sources import collect, like, schema_of
 from polars_poisson.data.spec import cluster_columns
 from polars_poisson.data.sql import parse_sql
+from polars_poisson.io.inputs import open_table
+from polars_poisson.io.storage import StorageOptions, is_url
+from polars_poisson.io.table import Frame, Table, left_out_text
 from polars_poisson.model.fitting import columns_used
 from polars_poisson.tables.person_time import person_time
 
@@ -32,15 +34,18 @@ class JobData:
     rows: Frame
     training: Frame
     held_out: Frame | None
+    left_out: str
 
 
-def located(folder: Path, name: str) -> Path:
+def located(folder: Path, name: str) -> Path | str:
     """A path or glob from a job file. The folder's own name is never read as a pattern."""
+    if is_url(name):
+        return name
     path = folder / Path(name).expanduser()
     return path if path.exists() else Path(escape(str(folder))) / Path(name).expanduser()
 
 
-def model_columns(model: Model) -> list[str] | None:
+def model_columns(model: Model) -> list[str]:
     others = (
         model.exposure,
         model.weights,
@@ -56,15 +61,12 @@ def _roots(*texts: str | None) -> list[str]:
     return [name for text in texts if text for name in parse_sql(text).columns]
 
 
-def _used(job: Job) -> list[str] | None:
-    """The columns that the job reads, or None for all."""
+def _used(job: Job) -> list[str]:
+    """The columns that the job names. A `.` among them stands for all."""
     names = [name for table in job.tables.values() for name in table.columns] + _roots(
         *job.rules.values()
     )
-    for own in map(model_columns, job.models.values()):
-        if own is None:
-            return None
-        names += own
+    names += [name for model in job.models.values() for name in model_columns(model)]
     if own_time := job.person_time:
         names += [
             own_time.entry,
@@ -82,11 +84,14 @@ def _with_condition(frame: pl.LazyFrame, text: str, name: str) -> pl.LazyFrame:
     return parse_sql(text).added(frame, name, condition=True)
 
 
-def read_input(job: Job, source: Input, folder: Path) -> tuple[pl.LazyFrame, pl.LazyFrame]:
+def read_input(
+    job: Job, source: Input, folder: Path, storage_options: StorageOptions
+) -> tuple[Table, pl.LazyFrame]:
     """The input as it is stored, and with derived columns and the filter."""
-    used = _used(job)
-    used = used and [*used, *_roots(source.filter, *job.columns.values())]
-    raw = frame = read([located(folder, name) for name in source.path], used=used, **source.options)
+    used = Recipe(job.columns).inputs([*_used(job), *_roots(source.filter), *job.columns])
+    paths = [located(folder, name) for name in source.path]
+    raw = open_table(paths, used, source.options | {"storage_options": storage_options})
+    frame = raw.frame.lazy()
     for name, text in job.columns.items():
         # Data to score may lack the response, and so what is derived from it.
         if source is job.input or set(_roots(text)) <= set(schema_of(frame)):
@@ -96,14 +101,18 @@ def read_input(job: Job, source: Input, folder: Path) -> tuple[pl.LazyFrame, pl.
     return raw, frame
 
 
-def read_scored_input(job: Job, score: Score, folder: Path) -> pl.LazyFrame:
+def read_scored_input(
+    job: Job, score: Score, folder: Path, storage_options: StorageOptions
+) -> pl.LazyFrame:
     """A score's own input, which must meet the rules on the columns that it has."""
     assert score.input
-    rows = read_input(job, score.input, folder)[1]
+    rows = read_input(job, score.input, folder, storage_options)[1]
     present = set(schema_of(rows))
     _check_rules({n: text for n, text in job.rules.items() if set(_roots(text)) <= present}, rows)
-    needed = model_columns(job.models[score.model]) or present
-    Recipe(job.columns).leading_to(needed).check_applies_to_new_rows(schema_of(rows))
+    needed = model_columns(job.models[score.model])
+    Recipe(job.columns).leading_to(present if "." in needed else needed).check_applies_to_new_rows(
+        schema_of(rows)
+    )
     return rows
 
 
@@ -131,18 +140,22 @@ def _with_held_out(holdout: Holdout, frame: pl.LazyFrame) -> pl.LazyFrame:
     return frame.with_columns((share < holdout.share).alias(_HELD_OUT))
 
 
-def load(job: Job, folder: Path) -> JobData:
-    raw, everything = read_input(job, job.input, folder)
+def load(job: Job, folder: Path, storage_options: StorageOptions) -> JobData:
+    raw, everything = read_input(job, job.input, folder, storage_options)
+    left_out = left_out_text(raw.left_out)
     schema, used = schema_of(everything), _used(job)
     names = [
         name
         for name in schema
-        if used is None or name in used or any(m.augment for m in job.models.values())
+        if "." in used or name in used or any(m.augment for m in job.models.values())
     ]
     rows: Frame = everything
     # An input that fits the budget is read once, for everything that follows.
-    if collect(raw.select(pl.len())).item() * len(names) * _BYTES_PER_VALUE <= job.memory_budget:
-        require_columns([] if job.person_time else used or [], schema)
+    if (
+        collect(raw.frame.select(pl.len())).item() * len(names) * _BYTES_PER_VALUE
+        <= job.memory_budget
+    ):
+        require_columns([] if job.person_time else set(used) - {"."}, schema)
         rows = collect(everything.select(map(column, names)))
     if collect(rows.head(1)).is_empty():
         raise DataError("There are no rows" + " after the filter" * bool(job.input.filter) + ".")
@@ -151,9 +164,9 @@ def load(job: Job, folder: Path) -> JobData:
         rows = collect(person_time(rows, **job.person_time.given()))
         everything = rows.lazy()
     if not job.holdout:
-        return JobData(everything, rows, rows, None)
+        return JobData(everything, rows, rows, None, left_out)
     marked = like(rows, _with_held_out(job.holdout, rows.lazy()))
     training, held_out = (
         marked.filter(pl.col(_HELD_OUT) == side).drop(_HELD_OUT) for side in (False, True)
     )
-    return JobData(everything, rows, training, held_out)
+    return JobData(everything, rows, training, held_out, left_out)

@@ -21,11 +21,11 @@ from pydantic import (
 from polars_poisson import xtab
 from polars_poisson.core.columns import GLANCE
 from polars_poisson.core.errors import PoissonError, UsageError, printable, suggestion
-from polars_poisson.data.files.options import MISSING, ReadOptions
 from polars_poisson.data.sql import parse_sql
 from polars_poisson.data.survey import MEMORY_BUDGET
 from polars_poisson.formula.syntax import parse_expression, parse_formula
 from polars_poisson.inference.covariance import check_vcov
+from polars_poisson.io.options import MISSING, ReadOptions
 from polars_poisson.tables import distributions, rates, standardization
 
 VERSION = 1
@@ -104,6 +104,7 @@ class Input(Section):
     case: Literal["keep", "lower"] | None = None
     sheet: str | None = None
     skip_rows: int | None = None
+    totals: Literal["keep", "drop"] | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -111,7 +112,7 @@ class Input(Section):
 
     @model_validator(mode="after")
     def _valid_options(self) -> Self:
-        ReadOptions(**self.options)
+        ReadOptions.of(self.options)
         return self
 
 

@@ -7,7 +7,9 @@ import polars as pl
 
 from polars_poisson.batch.job_data import JobData
 from polars_poisson.batch.job_file import Job, Table
-from polars_poisson.data.sources import Frame, collect
+from polars_poisson.data.sources import collect
+from polars_poisson.io.faults import without_secrets
+from polars_poisson.io.table import Frame
 from polars_poisson.model.fit import Fit
 from polars_poisson.report import count_charts, fit_charts, sentences
 from polars_poisson.report.page import Section, fit_sections, render, without_empty_columns
@@ -22,9 +24,11 @@ def _count(rows: Frame) -> int:
 def _about_data(job: Job, data: JobData) -> list[str]:
     unit = "cells of person-time" if job.person_time else "rows"
     lines = [
-        f"Read from {', '.join(job.input.path)}: {_count(data.rows):,} {unit}"
+        f"Read from {without_secrets(', '.join(job.input.path))}: {_count(data.rows):,} {unit}"
         + (f" where {job.input.filter}." if job.input.filter else ".")
     ]
+    if data.left_out:
+        lines.append(f"Left out of the input: {data.left_out}.")
     if job.rules:
         lines.append(f"No row broke the rules: {'; '.join(job.rules.values())}.")
     if data.held_out is not None:

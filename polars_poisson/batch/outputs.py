@@ -10,8 +10,9 @@ import polars as pl
 from polars_poisson.core.columns import column
 from polars_poisson.core.errors import DataError, UsageError, warn
 from polars_poisson.core.levels import is_text
-from polars_poisson.data.files.reading import reading
-from polars_poisson.data.sources import Data, Frame
+from polars_poisson.io.faults import reading, without_secrets
+from polars_poisson.io.inputs import Data
+from polars_poisson.io.table import Frame
 from polars_poisson.model.fit import Fit
 from polars_poisson.model.queries import NullCount
 from polars_poisson.model.scoring import Prediction
@@ -22,9 +23,11 @@ _PROBE_BYTES = 2**20
 SUFFIXES = (".parquet", ".arrow", ".ipc", ".feather", ".csv", ".tsv")
 
 
-def check_suffix(path: Path) -> str:
-    if (suffix := path.suffix.lower()) not in SUFFIXES:
-        raise UsageError(f"The name of {str(path)!r} must end in one of {', '.join(SUFFIXES)}.")
+def check_suffix(path: str) -> str:
+    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
+        raise UsageError(
+            f"The name of {without_secrets(path)!r} must end in one of {', '.join(SUFFIXES)}."
+        )
     return suffix
 
 
@@ -42,10 +45,9 @@ def _blaming(path: Path, source: str) -> Iterator[None]:
     try:
         with reading(source):
             yield
-    except DataError as error:
-        if error.__cause__ is not None:
-            with path.open("ab") as file:
-                file.write(bytes(_PROBE_BYTES))
+    except DataError:
+        with path.open("ab") as file:
+            file.write(bytes(_PROBE_BYTES))
         raise
 
 
@@ -55,7 +57,11 @@ def write_frame(
     query = frame.lazy()
     with _blaming(path, source):
         if suffix == ".parquet":
-            facts = {"formula": formula, "version": version("polars_poisson"), "input": source}
+            facts = {
+                "formula": formula,
+                "version": version("polars_poisson"),
+                "input": without_secrets(source),
+            }
             query.sink_parquet(
                 path, metadata={f"polars_poisson.{key}": value for key, value in facts.items()}
             )

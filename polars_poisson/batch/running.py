@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -12,15 +12,19 @@ from typing import Any
 import polars as pl
 
 from polars_poisson.batch import job_data
-from polars_poisson.batch.folder import Owner, publishing
 from polars_poisson.batch.job_file import TABLE_KINDS, Job, Model, Table, read_job
 from polars_poisson.batch.outputs import write_frame, write_scores
 from polars_poisson.core.errors import FitError, PoissonError, UsageError, warn
-from polars_poisson.data.files.reading import FilePath, read, reading
 from polars_poisson.data.recipe import Recipe
-from polars_poisson.data.sources import Frame, collect, open_input
+from polars_poisson.data.sources import collect, open_input
 from polars_poisson.data.spec import make_spec
 from polars_poisson.data.survey import survey
+from polars_poisson.io.faults import reading
+from polars_poisson.io.inputs import read
+from polars_poisson.io.publishing import Owner, publishing
+from polars_poisson.io.storage import FilePath, StorageOptions, is_url
+from polars_poisson.io.table import Frame
+from polars_poisson.io.writing import written
 from polars_poisson.model.comparing import anova, compare
 from polars_poisson.model.estimation import Settings
 from polars_poisson.model.fit import Fit, Unseen
@@ -33,24 +37,26 @@ from polars_poisson.model.scoring import Prediction
 class JobResult:
     """What a job made. `frames` are its summary outputs, by file name without `.parquet`."""
 
-    out: Path
+    out: Path | str
     fits: dict[str, Fit] = field(default_factory=dict)
     frames: dict[str, pl.DataFrame] = field(default_factory=dict)
-    files: list[Path] = field(default_factory=list)
+    files: list[Path | str] = field(default_factory=list)
 
 
 @contextmanager
 def _step(name: str) -> Iterator[None]:
     """Say which part of the job an error is from."""
     try:
-        with reading(system_errors=False):
+        with reading(also=()):
             yield
     except PoissonError as error:
         error.args = (f"In {name}: {error}",)
         raise
 
 
-def table_arguments(table: Table, job: Job, folder: Path) -> dict[str, Any]:
+def table_arguments(
+    table: Table, job: Job, folder: Path, storage: StorageOptions
+) -> dict[str, Any]:
     arguments = {
         name: value for name, value in table.given().items() if name not in ("kind", "keys")
     }
@@ -58,13 +64,15 @@ def table_arguments(table: Table, job: Job, folder: Path) -> dict[str, Any]:
         arguments["support"] = range(table.support[0], table.support[1] + 1)
     if table.standard:
         dialect = job.input.given("decimal", "encoding", "na", "case")
-        arguments["standard"] = read(job_data.located(folder, table.standard), **dialect)
+        arguments["standard"] = read(
+            job_data.located(folder, table.standard), storage_options=storage, **dialect
+        )
     return arguments
 
 
-def _fit_models(job: Job, rows: Frame) -> dict[str, Fit]:
+def _fit_models(job: Job, data: job_data.JobData) -> dict[str, Fit]:
     """One pass over the rows makes the cells of all models."""
-    source, specs = open_input(rows), {}
+    source, specs = open_input(data.training), {}
     fits: dict[str, Fit] = {}
     for name, model in job.models.items():
         with _step(f"models.{name}"):
@@ -76,6 +84,7 @@ def _fit_models(job: Job, rows: Frame) -> dict[str, Fit]:
                 measures=measures,
                 required=tuple(model.cluster),
                 by=tuple(model.by),
+                left_out=data.left_out,
                 **options,
             )
     plain = [name for name, model in job.models.items() if not model.by]
@@ -126,10 +135,16 @@ def _model_frames(
     return frames
 
 
-def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> None:
+def _origin(folder: Path, names: Sequence[str]) -> str:
+    return ", ".join(name if is_url(name) else str(folder / name) for name in names)
+
+
+def _run(
+    job: Job, folder: Path, result: JobResult, draft: Path, title: str, storage: StorageOptions
+) -> None:
     with _step("the input"):
-        data = job_data.load(job, folder)
-    source = ", ".join(str(folder / name) for name in job.input.path)
+        data = job_data.load(job, folder, storage)
+    source = _origin(folder, job.input.path)
 
     def keep(name: str, frame: Frame, formula: str = "") -> None:
         write_frame(frame, draft / f"{name}.parquet", source=source, formula=formula)
@@ -142,11 +157,11 @@ def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> 
                 name,
                 collect(
                     TABLE_KINDS[table.kind](
-                        data.rows, *table.keys, **table_arguments(table, job, folder)
+                        data.rows, *table.keys, **table_arguments(table, job, folder, storage)
                     )
                 ),
             )
-    fitted, unseen = _fit_models(job, data.training), job.holdout.unseen if job.holdout else "raise"
+    fitted, unseen = _fit_models(job, data), job.holdout.unseen if job.holdout else "raise"
     # Cells of person-time are not made by [columns] alone, so such a model takes cells.
     options = {name: value for name, value in job.input.options.items() if name != "separator"}
     recipe = Recipe() if job.person_time else Recipe(job.columns, options)
@@ -170,9 +185,11 @@ def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> 
     for name, score in job.scores.items():
         with _step(f"scores.{name}"):
             rows = (
-                job_data.read_scored_input(job, score, folder) if score.input else data.everything
+                job_data.read_scored_input(job, score, folder, storage)
+                if score.input
+                else data.everything
             )
-            origin = ", ".join(str(folder / own) for own in (score.input or job.input).path)
+            origin = _origin(folder, (score.input or job.input).path)
             request = Prediction(score.type, score.per, score.conf_level, score.name, score.unseen)
             write_scores(
                 fitted[score.model], rows, request, draft / f"{name}.parquet", source=origin
@@ -185,15 +202,17 @@ def _run(job: Job, folder: Path, result: JobResult, draft: Path, title: str) -> 
             (draft / "report.html").write_text(page, encoding="utf-8")
 
 
-def _owner(file: Path, out: Path) -> Owner:
+def _owner(file: Path, out: Path | str) -> Owner:
     """By its path from the outputs, which stays the same when a whole project is moved."""
     path = file.resolve()
     with suppress(ValueError):  # On another drive.
-        path = Path(os.path.relpath(path, out.resolve()))
+        path = Path(os.path.relpath(path, out.resolve() if isinstance(out, Path) else None))
     return Owner(path.as_posix(), hashlib.sha256(file.read_bytes()).hexdigest())
 
 
-def run_job(path: FilePath, out: FilePath | None = None) -> JobResult:
+def run_job(
+    path: FilePath, out: FilePath | None = None, *, storage_options: StorageOptions = None
+) -> JobResult:
     """Run a job file. Its outputs appear in `out` all together, or not at all.
 
     `out` defaults to the file's own `out` key, which like every path in it is relative to the file.
@@ -204,8 +223,11 @@ def run_job(path: FilePath, out: FilePath | None = None) -> JobResult:
         raise UsageError("Say where the outputs go: pass --out, or set `out` in the job file.")
     if job.report:
         import_module("polars_poisson.report")  # Fail now if the extra is missing.
-    result = JobResult(folder / str(job.out) if out is None else Path(out))
-    with publishing(result.out, _owner(file, result.out)) as draft:
-        _run(job, folder, result, draft, job.title or file.stem)
-        result.files.extend(sorted(result.out / own.name for own in draft.iterdir()))
+    if out is None:
+        out = str(job.out) if is_url(job.out) else folder / str(job.out)
+    result = JobResult(target := written(out))
+    with publishing(target, _owner(file, target), storage_options) as draft:
+        _run(job, folder, result, draft, job.title or file.stem, storage_options)
+        names = sorted(own.name for own in draft.iterdir())
+    result.files.extend(written(f"{str(target).rstrip('/')}/{name}") for name in names)
     return result

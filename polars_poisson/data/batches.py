@@ -15,11 +15,11 @@ from polars_poisson.core.levels import is_text, label_expr, labels
 from polars_poisson.core.parallel import each
 from polars_poisson.data import rules
 from polars_poisson.data.factors import Factor, factorize, join_factors
-from polars_poisson.data.files.reading import reading
 from polars_poisson.data.sources import Selection
 from polars_poisson.data.spec import Spec, measure_columns, measure_name
 from polars_poisson.formula.expressions import Compiler, Schema, require_numbers
 from polars_poisson.formula.syntax import Node
+from polars_poisson.io.faults import reading
 
 EVERY_ROLE = ("y", "offset", "exposure", "weights", "freq", "required")
 _COMPUTED = "<polars_poisson {}>"

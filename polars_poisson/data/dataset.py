@@ -114,9 +114,10 @@ class Passes:
             "again."
         )
 
-    def without_unused(self, *also: str) -> "Passes":
+    def without_unused(self, *also: str) -> "Passes | None":
         """The same rows, with only the columns that the model reads."""
-        return replace(self, input=narrowed(self.input, [*needed_columns(self.spec), *also]))
+        source = narrowed(self.input, [*needed_columns(self.spec), *also])
+        return None if source is None else replace(self, input=source)
 
     def verify(self, *names: str) -> None:
         """Check that the rows are unchanged, and that each has a value in the named columns."""

@@ -1,15 +1,14 @@
 """The user's data, in memory, as a scan or in partitions, behind one way to fold over it."""
 
 import multiprocessing
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import partial
-from os import PathLike
-from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import polars as pl
@@ -20,26 +19,12 @@ from polars_poisson.core.columns import column
 from polars_poisson.core.errors import DataError, UsageError, listing, warn
 from polars_poisson.core.parallel import merge_all, single_threaded_blas
 from polars_poisson.core.progress import tracked
-from polars_poisson.data.files.options import ReadOptions
-from polars_poisson.data.files.reading import (
-    FilePath,
-    check_same_columns,
-    find_files,
-    is_binary,
-    reading,
-    scan_binary,
-    scan_files,
-)
+from polars_poisson.io.faults import reading, without_secrets
+from polars_poisson.io.inputs import left_out_of, open_table
+from polars_poisson.io.storage import is_url
+from polars_poisson.io.table import Frame, Part, Table, left_out_text
 
 T = TypeVar("T")
-Frame = pl.DataFrame | pl.LazyFrame
-
-
-class ArrowData(Protocol):
-    def __arrow_c_stream__(self, requested_schema: object | None = None) -> object: ...
-
-
-Data = Frame | ArrowData | FilePath | Sequence[FilePath | Frame]
 
 _RESIDENT_BATCH_ROWS = 8_000_000
 _SCAN_BATCH_VALUES = 8_000_000
@@ -47,28 +32,10 @@ _TASKS_IN_FLIGHT = 1_024
 _PATIENCE_SECONDS = 20
 
 
-def _is_paths(data: object) -> bool:
-    items = data if isinstance(data, list | tuple) else [data]
-    return bool(items) and all(isinstance(item, str | PathLike) for item in items)
-
-
 def as_frame(
     data: Any, used: Collection[str] | None = None, options: Mapping[str, Any] | None = None
 ) -> Frame:
-    """Frames stay as they are, Arrow data becomes a DataFrame and paths a LazyFrame."""
-    if isinstance(data, Frame):
-        return data
-    if isinstance(data, str) and "://" in data:
-        return pl.scan_parquet(data)
-    if _is_paths(data):
-        return scan_files(find_files(data), ReadOptions(**options or {}), used)
-    if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
-        return pl.DataFrame(data)
-    if isinstance(data, list | tuple) and data:
-        return pl.concat([as_frame(part, used).lazy() for part in data])
-    if type(data).__module__.startswith("pyarrow") and hasattr(data, "to_batches"):
-        return pl.scan_pyarrow_dataset(data)
-    raise UsageError(f"Expected a Polars frame, Arrow data or a path, not {type(data).__name__}.")
+    return data if isinstance(data, Frame) else open_table(data, used, options).frame
 
 
 def schema_of(frame: Frame) -> pl.Schema:
@@ -99,23 +66,35 @@ class Selection:
 
 
 class _Watched:
-    """Remembers its files as they were, to say which of them have changed."""
+    """Remembers its files as they were, to say which of them have changed.
 
-    def __init__(self, files: Sequence[Path] = (), name: str = "The source") -> None:
-        self._name, self._stamps = name, {path: _stamp(path) for path in files}
+    `left_out` says what they held beside the table.
+    """
+
+    def __init__(
+        self, parts: Sequence[Part] = (), left_out: str = "", name: str = "The source"
+    ) -> None:
+        self.parts, self.left_out, self._name = parts, left_out, name
+        self._stamps = {part.name: _stamp(part.name) for part in parts}
 
     def suspects(self) -> str:
-        changed = [str(path) for path, stamp in self._stamps.items() if _stamp(path) != stamp]
-        return listing(changed) or self._name
+        return (
+            listing(path for path, stamp in self._stamps.items() if _stamp(path) != stamp)
+            or self._name
+        )
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 class InMemory(_Watched):
-    def __init__(self, frame: pl.DataFrame) -> None:
-        super().__init__()
+    def __init__(self, frame: pl.DataFrame, left_out: str = "") -> None:
+        super().__init__(left_out=left_out)
         self.frame, self.schema = frame.clone(), frame.schema
 
     def whole(self, selection: Selection) -> pl.DataFrame:
@@ -135,10 +114,12 @@ class InMemory(_Watched):
 
 
 class Scan(_Watched):
-    def __init__(self, frame: pl.LazyFrame, files: Sequence[Path] = (), plan: str = "") -> None:
-        scanned = re.search(r"SCAN (\[.*\])", plan)
-        super().__init__(files, f"The source {scanned[1]}" if scanned else "The source")
-        self.frame, self.files, self.schema = frame, files, schema_of(frame)
+    def __init__(
+        self, frame: pl.LazyFrame, parts: Sequence[Part] = (), left_out: str = "", plan: str = ""
+    ) -> None:
+        scanned = re.search(r"SCAN (\[.*\])", without_secrets(plan))
+        super().__init__(parts, left_out, f"The source {scanned[1]}" if scanned else "The source")
+        self.frame, self.schema = frame, schema_of(frame)
 
     def batches(self, selection: Selection) -> Iterator[pl.DataFrame]:
         query = selection.of(self.frame)
@@ -152,9 +133,9 @@ class Scan(_Watched):
                 del first
                 yield from batches
         except DataError:
-            for path in self.files:  # Polars does not say which file is damaged.
-                with reading(path):
-                    deque(scan_binary([path]).collect_batches(), maxlen=0)
+            for part in self.parts:  # Polars does not say which file is damaged.
+                with reading(part.name):
+                    deque(selection.of(part.scan()).collect_batches(), maxlen=0)
             raise
 
     def fold(
@@ -163,28 +144,13 @@ class Scan(_Watched):
         return merge_all(map(kernel, tracked(self.batches(selection), "Reading rows", rows, len)))
 
 
-@dataclass(frozen=True)
-class Partition:
-    name: str
-    source: Path | Frame
-
-    def scan(self) -> pl.LazyFrame:
-        return scan_binary([self.source]) if isinstance(self.source, Path) else self.source.lazy()
-
-
-def _partition_schema(partition: Partition) -> pl.Schema:
-    with reading(partition.name):
-        return partition.scan().collect_schema()
-
-
-def _on_partition(
-    job: Callable[[pl.LazyFrame], T], first: str, schema: pl.Schema, partition: Partition
-) -> T:
-    check_same_columns(partition.name, _partition_schema(partition), first, schema)
+def _on_part(job: Callable[[pl.LazyFrame], T], part: Part) -> T:
     try:
-        return job(partition.scan())
+        with reading(part.name):
+            rows = part.scan()
+        return job(rows)
     except DataError as error:
-        raise DataError(f"In {partition.name!r}: {error}", error.failures) from None
+        raise DataError(f"In {part.name!r}: {error}", error.failures) from None
 
 
 @single_threaded_blas()
@@ -213,33 +179,22 @@ def _check_workers(executor: Executor) -> None:
 class Partitions(_Watched):
     """Files or frames that an executor's workers read for themselves."""
 
-    def __init__(self, data: Any, executor: Executor) -> None:
+    def __init__(self, table: Table, executor: Executor) -> None:
         _check_workers(executor)
-        self.executor, self.partitions = executor, []
-        for k, item in enumerate(data if isinstance(data, list | tuple) else [data]):
-            if _is_paths(item) and "://" not in str(item):
-                for path in find_files(item):
-                    source = path.absolute() if is_binary(path) else as_frame(path)
-                    self.partitions.append(Partition(str(path), source))
-            else:
-                name = item if isinstance(item, str) else f"partition {k}"
-                self.partitions.append(Partition(name, as_frame(item)))
-        if not self.partitions:
-            raise DataError("There are no partitions to read.")
-        super().__init__([own.source for own in self.partitions if isinstance(own.source, Path)])
-        self.schema = _partition_schema(self.partitions[0])
-
-    @property
-    def frame(self) -> pl.LazyFrame:
-        return pl.concat([partition.scan() for partition in self.partitions], how="diagonal")
+        super().__init__(table.parts, left_out_text(table.left_out))
+        self.executor, self.frame, self.schema = (
+            executor,
+            table.frame.lazy(),
+            schema_of(table.frame),
+        )
 
     def map(self, job: Callable[[pl.LazyFrame], T]) -> Iterator[T]:
         """`job` of every partition, in order, with a bounded number of results waiting."""
-        task = partial(_on_partition, job, self.partitions[0].name, self.schema)
+        task = partial(_on_part, job)
         waiting: deque[Future[T]] = deque()
 
         def results() -> Iterator[T]:
-            for partition in self.partitions:
+            for partition in self.parts:
                 # A new callable each time, or Dask would answer from an earlier pass's result.
                 waiting.append(self.executor.submit(_Once(task), partition))
                 if len(waiting) >= _TASKS_IN_FLIGHT:
@@ -248,7 +203,7 @@ class Partitions(_Watched):
                 yield waiting.popleft().result()
 
         try:
-            yield from tracked(results(), "Reading partitions", len(self.partitions))
+            yield from tracked(results(), "Reading partitions", len(self.parts))
         finally:
             for future in waiting:
                 future.cancel()
@@ -260,10 +215,10 @@ class Partitions(_Watched):
 
 
 class _Once:
-    def __init__(self, task: Callable[[Partition], Any]) -> None:
+    def __init__(self, task: Callable[[Part], Any]) -> None:
         self.task, self.token = task, uuid4().hex
 
-    def __call__(self, partition: Partition) -> Any:
+    def __call__(self, partition: Part) -> Any:
         return self.task(partition)
 
 
@@ -272,28 +227,36 @@ Input = InMemory | Scan | Partitions
 
 
 def open_input(
-    data: Any, used: Collection[str] | None = None, executor: Executor | None = None
+    data: Any,
+    used: Collection[str] | None = None,
+    executor: Executor | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Input:
     if isinstance(data, Input):
         return data
+    if isinstance(data, pl.DataFrame) and executor is None:
+        return InMemory(data)
+    table = open_table(data, used, options)
     if executor is not None:
-        return Partitions(data, executor)
-    frame = as_frame(data, used)
+        return Partitions(table, executor)
+    frame, left_out = table.frame, left_out_text(table.left_out)
     if isinstance(frame, pl.DataFrame):
-        return InMemory(frame)
+        return InMemory(frame, left_out)
     with reading():
+        plan = frame.explain(optimized=False)
         # A DataFrame that was only made lazy needs no copy in batches.
-        if (plan := frame.explain(optimized=False)).startswith("DF "):
-            return InMemory(frame.collect(engine="in-memory"))
-    local = _is_paths(data) and "://" not in str(data)
-    return Scan(
-        frame, [path for path in find_files(data) if is_binary(path)] if local else (), plan
-    )
+        if plan.startswith("DF "):
+            return InMemory(frame.collect(engine="in-memory"), left_out)
+    parts = () if isinstance(data, Frame) else table.parts
+    return Scan(frame, parts, left_out or left_out_of(plan), plan)
 
 
-def narrowed(source: Input, names: Sequence[str]) -> Input:
-    """A source that holds no other columns. A scan of files holds none to begin with."""
+def narrowed(source: Input, names: Sequence[str]) -> Input | None:
+    """A source that holds no other columns, or None if it could hold credentials."""
     frame = source.frame.select(map(column, dict.fromkeys(names)))
-    if isinstance(frame, pl.LazyFrame) and "SCAN" in frame.explain(optimized=False):
-        return source if isinstance(source, Scan) else Scan(frame)
-    return InMemory(collect(frame))
+    plan = "" if isinstance(frame, pl.DataFrame) else frame.explain(optimized=False)
+    if "://" in plan or any(is_url(part.name) for part in source.parts):
+        return None
+    if "SCAN [" in plan and "in-mem bytes" not in plan:  # It holds only paths.
+        return Scan(source.frame.lazy(), left_out=source.left_out, plan=plan)
+    return InMemory(collect(frame), source.left_out)

@@ -84,6 +84,7 @@ class Spec:
     levels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     is_table: bool = False
     by: tuple[str, ...] = ()
+    left_out: str = ""  # What the files held beside the table.
 
     @property
     def sums_suffice(self) -> bool:
@@ -127,6 +128,7 @@ def make_spec(
     reference: Reference = None,
     levels: Mapping[str, Sequence[Any]] | None = None,
     is_table: bool = False,
+    left_out: str = "",
 ) -> Spec:
     check_choice("family", family, FAMILIES)
     if zero is not None and family != "zip":
@@ -171,4 +173,4 @@ def make_spec(
         first = {key: label(v) for name, v in (reference or {}).items() for key in keys(name)}
     order = {key: list(map(label, v)) for name, v in (levels or {}).items() for key in keys(name)}
     own = {role: _for_model(measure, schema) for role, measure in given.items()}
-    return Spec(parsed, family, own, zero, required, first, order, is_table, by)
+    return Spec(parsed, family, own, zero, required, first, order, is_table, by, left_out)

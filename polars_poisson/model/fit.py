@@ -14,14 +14,17 @@ from polars_poisson.core.errors import DataError, FitError, warn
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.batches import EVERY_ROLE, needed_columns
 from polars_poisson.data.dataset import Dataset, Passes
-from polars_poisson.data.files.reading import FilePath
 from polars_poisson.data.recipe import Recipe
-from polars_poisson.data.sources import Data, Frame, Input, as_frame, schema_of
+from polars_poisson.data.sources import Input, as_frame, schema_of
 from polars_poisson.data.spec import NO_RATE, cluster_columns
 from polars_poisson.inference import adequacy, margins, wald
 from polars_poisson.inference.covariance import check_vcov
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.term_tests import term_tests
+from polars_poisson.io.inputs import Data
+from polars_poisson.io.storage import FilePath, StorageOptions
+from polars_poisson.io.table import Frame
+from polars_poisson.io.writing import written
 from polars_poisson.model import diagnostics, frames, summary, validation
 from polars_poisson.model.advice import error_advice
 from polars_poisson.model.estimation import variance_warning, with_errors
@@ -68,13 +71,13 @@ class Fit:
         self._estimates, self._dataset, self._origin = estimates, dataset, origin
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle carries no column that the model does not use."""
+        """A pickle carries no column that the model does not use, and no credentials."""
         state = {name: value for name, value in vars(self).items() if name != "_scorer"}
         if self._origin:
             passes = self._origin.passes.without_unused(*self._cluster_columns)
-            state["_origin"] = replace(self._origin, input=passes.input, passes=passes)
+            state["_origin"] = passes and replace(self._origin, input=passes.input, passes=passes)
             if dataset := state.get("_dataset"):
-                state["_dataset"] = replace(dataset, passes=passes)
+                state["_dataset"] = passes and replace(dataset, passes=passes)
         return state
 
     @property
@@ -318,7 +321,7 @@ class Fit:
         return Scoring(self._scorer, request, self._recipe).expression()
 
     def _new_rows(self, data: Data, used: Sequence[str]) -> Frame:
-        return as_frame(data, used, self._recipe.reading)
+        return as_frame(data, [*used, *self._recipe.columns], self._recipe.reading)
 
     def _rows(self, data: Data | None, verb: str) -> tuple[Frame, Recipe]:
         if data is not None:
@@ -436,16 +439,17 @@ class Fit:
         plots: FitPlots = import_module("polars_poisson.report.plots").FitPlots(self)
         return plots
 
-    def report(self, path: FilePath) -> Path:
+    def report(self, path: FilePath, *, storage_options: StorageOptions = None) -> Path | str:
         """Write one self-contained HTML page about the fit. It needs the extra `report`."""
-        written: Path = import_module("polars_poisson.report.page").write_report(self, path)
-        return written
+        import_module("polars_poisson.report.page").write_report(self, path, storage_options)
+        return written(path)
 
-    def save(self, path: FilePath) -> Path:
+    def save(self, path: FilePath, *, storage_options: StorageOptions = None) -> Path | str:
         """Write the model as versioned JSON, without any rows. `load` reads it back."""
         from polars_poisson.model.saving import write_model
 
-        return write_model(self._saved_form(), self._recipe, path)
+        write_model(self._saved_form(), self._recipe, path, storage_options)
+        return written(path)
 
     def _saved_form(self) -> Scorer:
         return ModelScorer(replace(self._estimates, error_ratio=self._error_ratio))

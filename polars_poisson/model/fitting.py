@@ -10,7 +10,7 @@ import polars as pl
 from polars_poisson.core.columns import Names, as_names
 from polars_poisson.core.errors import UsageError, warn
 from polars_poisson.core.parallel import single_threaded_blas
-from polars_poisson.data.sources import Data, InMemory, Input, open_input
+from polars_poisson.data.sources import InMemory, Input, open_input
 from polars_poisson.data.spec import (
     Measure,
     Reference,
@@ -22,6 +22,9 @@ from polars_poisson.data.spec import (
 )
 from polars_poisson.data.survey import MEMORY_BUDGET, Survey
 from polars_poisson.inference.covariance import check_vcov
+from polars_poisson.io.inputs import Data
+from polars_poisson.io.storage import StorageOptions
+from polars_poisson.io.table import Table
 from polars_poisson.model.estimation import Settings, cautions, estimate
 from polars_poisson.model.fit import Fit, Origin, Vcov
 from polars_poisson.model.grouped_fit import fit_groups
@@ -29,10 +32,9 @@ from polars_poisson.model.grouped_fit import fit_groups
 FamilyName = Literal["poisson", "quasipoisson", "negbin", "zip"]
 
 
-def columns_used(formula: str, zero: str | None, *others: Measure | None) -> list[str] | None:
-    """The columns that a call reads, or None if its formula takes all of them."""
-    names = [*formula_columns(formula, zero), *measure_columns(*others)]
-    return None if "." in names else names
+def columns_used(formula: str, zero: str | None, *others: Measure | None) -> list[str]:
+    """The columns that a call names. A `.` among them stands for all."""
+    return [*formula_columns(formula, zero), *measure_columns(*others)]
 
 
 def fit(
@@ -51,13 +53,14 @@ def fit(
     by: Names = None,
     executor: Executor | None = None,
     memory_budget: int = MEMORY_BUDGET,
+    storage_options: StorageOptions = None,
 ) -> Fit:
     """Fit a model of counts or rates.
 
     Parameters
     ----------
     data
-        A DataFrame, LazyFrame, Arrow data, path, glob, or a list of files or frames.
+        A DataFrame or LazyFrame, or anything that `read` takes.
     formula
         As in R, such as `"claims ~ age * region"`. Factors after `|` are absorbed.
     exposure
@@ -84,6 +87,8 @@ def fit(
         Its workers read the files or frames in `data`, and return only sums.
     memory_budget
         The bytes of a scan to keep in memory. A larger one is read again on every pass.
+    storage_options
+        For data in object storage, as for Polars. They add to the environment's.
 
     Examples
     --------
@@ -108,7 +113,7 @@ def fit(
         if is_file
         else None
     )
-    source = open_input(data, used, executor)
+    source = open_input(data, used, executor, {"storage_options": storage_options})
     spec = make_spec(
         formula,
         source.schema,
@@ -119,10 +124,11 @@ def fit(
         by=keys,
         reference=reference,
         levels=levels,
+        left_out=source.left_out,
     )
     settings = Settings(vcov, clusters, memory_budget)
     is_eager = isinstance(source, InMemory) and not isinstance(
-        data, pl.LazyFrame | str | PathLike | list | tuple
+        data, pl.LazyFrame | str | PathLike | list | tuple | Table
     )
     if keys:
         return fit_groups(source, spec, keys, settings, is_lazy=not is_eager)

@@ -3,16 +3,13 @@
 import json
 import zlib
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from polars_poisson.core.blocks import Array
 from polars_poisson.core.errors import DataError, PoissonError
-from polars_poisson.data.files.options import ReadOptions
-from polars_poisson.data.files.reading import FilePath, reading
 from polars_poisson.data.learning import check_width
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.spec import Spec
@@ -23,6 +20,9 @@ from polars_poisson.formula.syntax import parse_expression
 from polars_poisson.formula.terms import Formula, Part, Variable
 from polars_poisson.inference.covariance import model_covariance
 from polars_poisson.inference.estimates import Covariance, Estimates, design_of
+from polars_poisson.io.faults import reading
+from polars_poisson.io.options import ReadOptions
+from polars_poisson.io.storage import FilePath, StorageOptions, read_bytes
 from polars_poisson.model import model_file as saved
 from polars_poisson.model.fit import Fit
 from polars_poisson.model.grouped_fit import GroupedFit
@@ -64,6 +64,7 @@ def _spec(spec: saved.SavedSpec) -> Spec:
         {role: parse_expression(text) for role, text in spec.measures.items()},
         spec.zero,
         is_table=spec.is_table,
+        left_out=spec.left_out,
     )
 
 
@@ -229,13 +230,13 @@ def _fit(model: saved.SavedModel) -> Fit:
     return GroupedFit(Groups(spec, table, stacks, singles, model.failures))
 
 
-def load(path: FilePath) -> Fit:
+def load(path: FilePath, *, storage_options: StorageOptions = None) -> Fit:
     """Read a model that `Fit.save` wrote.
 
     It predicts bit for bit what the fit did. Verbs that need the fit's rows say so.
     """
     with reading(path):
-        content = Path(path).read_bytes()
+        content = read_bytes(path, storage_options)
     name = repr(str(path))
     try:
         file = json.loads(content)
@@ -257,7 +258,7 @@ def load(path: FilePath) -> Fit:
         if checksum(file["model"]) != file["sha256"]:
             raise ValueError("its contents do not match its checksum")
         model = saved.SavedModel.model_validate(upgraded(file["model"], file["format_version"]))
-        ReadOptions(**(options := cast(dict[str, Any], model.recipe.reading)))
+        ReadOptions.of(options := model.recipe.reading)
         fit = _fit(model)._with_recipe(Recipe(dict(model.recipe.columns), options))
         repr(fit)  # Touches every number, so that nothing fails later.
     except (*_MALFORMED, PoissonError, pl.exceptions.PolarsError) as error:

@@ -42,6 +42,7 @@ class SavedSpec(Record):
     variables: list[SavedVariable]
     parts: list[SavedPart]
     is_table: bool = False
+    left_out: str = ""
 
 
 class SavedRecipe(Record):

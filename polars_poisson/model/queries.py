@@ -16,9 +16,10 @@ from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.batches import Reader, needed_columns, selection
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.rules import Failures, RuleError
-from polars_poisson.data.sources import Frame, collect, schema_of
+from polars_poisson.data.sources import collect, schema_of
 from polars_poisson.data.spec import measure_columns
 from polars_poisson.data.survey import dropped_text
+from polars_poisson.io.table import Frame
 from polars_poisson.model.scoring import NO_ESTIMATE, Request, Scorer
 
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,12 @@ import polars as pl
 
 from polars_poisson.core.blocks import Array
 from polars_poisson.core.errors import FitError
-from polars_poisson.core.writing import replacing
-from polars_poisson.data.files.reading import FilePath
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.spec import ModelMeasure, Spec
 from polars_poisson.formula.encoding import Encoding
 from polars_poisson.inference.estimates import Covariance, Estimates
+from polars_poisson.io.storage import FilePath, StorageOptions
+from polars_poisson.io.writing import replacing
 from polars_poisson.model.groups import Groups
 from polars_poisson.model.model_file import FORMAT, VERSION, SavedModel
 from polars_poisson.model.scoring import ModelScorer, Scorer
@@ -55,6 +54,7 @@ def _spec(spec: Spec) -> dict[str, Any]:
         ],
         "parts": [vars(part) for part in formula.parts],
         "is_table": spec.is_table,
+        "left_out": spec.left_out,
     }
 
 
@@ -146,7 +146,7 @@ def _key(series: pl.Series) -> dict[str, Any]:
     }
 
 
-def write_model(scorer: Scorer, recipe: Recipe, path: FilePath) -> Path:
+def write_model(scorer: Scorer, recipe: Recipe, path: FilePath, options: StorageOptions) -> None:
     groups = (
         Groups(scorer.spec, pl.DataFrame(), singles={0: scorer.estimates})
         if isinstance(scorer, ModelScorer)
@@ -165,9 +165,8 @@ def write_model(scorer: Scorer, recipe: Recipe, path: FilePath) -> Path:
     )
     model = json.loads(record.model_dump_json())
     header = {"format": FORMAT, "format_version": VERSION, "written_by": version("polars_poisson")}
-    with replacing(Path(path)) as draft:
+    with replacing(path, options) as draft:
         draft.write_text(
             json.dumps(header | {"sha256": checksum(model), "model": model}) + "\n",
             encoding="utf-8",
         )
-    return Path(path)

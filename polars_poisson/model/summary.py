@@ -85,6 +85,7 @@ def heading(spec: Spec) -> list[str]:
     return [
         f"{TITLES[spec.family]}: {' '.join(spec.formula.text.split())}",
         *(["; ".join(parts)] if parts else []),
+        *([f"Left out of the input: {spec.left_out}"] if spec.left_out else []),
     ]
 
 

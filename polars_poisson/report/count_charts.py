@@ -10,8 +10,9 @@ import polars as pl
 from polars_poisson.core.columns import Names, as_names, column
 from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.core.levels import label_expr, labels
-from polars_poisson.data.sources import Data, collect
+from polars_poisson.data.sources import collect
 from polars_poisson.data.spec import Measure, measure_name
+from polars_poisson.io.inputs import Data
 from polars_poisson.report import theme
 from polars_poisson.report.theme import chart, count_axis, drawable, layers, series
 from polars_poisson.solver.families import log_probability

@@ -13,9 +13,9 @@ import vl_convert
 
 from polars_poisson.core.columns import column
 from polars_poisson.core.errors import FitError, UsageError
-from polars_poisson.core.writing import replacing
-from polars_poisson.data.files.reading import FilePath
 from polars_poisson.inference.estimates import Estimates
+from polars_poisson.io.storage import FilePath, StorageOptions
+from polars_poisson.io.writing import replacing
 from polars_poisson.model import summary
 from polars_poisson.model.estimation import notes
 from polars_poisson.model.fit import Fit
@@ -169,7 +169,7 @@ def fit_sections(
     ]
 
 
-def write_report(fit: Fit, path: FilePath) -> Path:
+def write_report(fit: Fit, path: FilePath, options: StorageOptions) -> None:
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise UsageError(
             f"A report is an HTML page, so the name of {str(path)!r} must end in .html."
@@ -177,6 +177,5 @@ def write_report(fit: Fit, path: FilePath) -> Path:
     page = render(
         fit.formula, [replace(section, level=2) for section in fit_sections(fit) if section.parts]
     )
-    with replacing(Path(path)) as draft:
+    with replacing(path, options) as draft:
         draft.write_text(page, encoding="utf-8")
-    return Path(path)

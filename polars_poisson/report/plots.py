@@ -7,7 +7,8 @@ import polars as pl
 
 from polars_poisson.core.columns import column
 from polars_poisson.data.counting import in_level_order
-from polars_poisson.data.sources import Data, collect
+from polars_poisson.data.sources import collect
+from polars_poisson.io.inputs import Data
 from polars_poisson.model import diagnostics
 from polars_poisson.model.fit import Fit, Unseen
 from polars_poisson.model.validation import own

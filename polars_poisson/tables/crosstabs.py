@@ -22,8 +22,10 @@ from polars_poisson.core.levels import labels
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount, Tally, check_cell_count, completed, levels_of
 from polars_poisson.data.groups import find_groups, group_ids
-from polars_poisson.data.sources import Data, Frame, Partitions, as_frame, collect, schema_of
+from polars_poisson.data.sources import Partitions, as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
+from polars_poisson.io.inputs import Data, open_table
+from polars_poisson.io.table import Frame
 
 WHOLE_COUNTS = rules.whole("Tests, limits and models need counts of people, not weights.")
 _MAX_WIDTH = 20_000
@@ -73,11 +75,8 @@ def to_cells(
     [('F', False, 1), ('F', True, 0), ('M', False, 0), ('M', True, 2)]
     """
     keys, summed = as_names(keys), [sum] if isinstance(sum, str | pl.Expr) else list(sum)
-    source = (
-        Partitions(data, executor)
-        if executor
-        else as_frame(data, [*keys, *measure_columns(freq, *summed)])
-    )
+    table = open_table(data, [*keys, *measure_columns(freq, *summed)])
+    source = Partitions(table, executor) if executor else table.frame
     schema = source.schema if isinstance(source, Partitions) else schema_of(source)
     require_columns(keys, schema)
     count, required = frequency(freq, schema, whole=False)

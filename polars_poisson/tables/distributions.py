@@ -15,8 +15,10 @@ from polars_poisson.core.columns import Names, as_names, output, require_columns
 from polars_poisson.core.errors import DataError, UsageError, check_choice
 from polars_poisson.data.counting import Amount, Tally
 from polars_poisson.data.groups import group_ids
-from polars_poisson.data.sources import Data, Frame, as_frame, collect, schema_of
+from polars_poisson.data.sources import as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
+from polars_poisson.io.inputs import Data
+from polars_poisson.io.table import Frame
 from polars_poisson.model.fitting import fit
 from polars_poisson.solver.families import log_probability
 from polars_poisson.tables.crosstabs import frequency

@@ -10,8 +10,8 @@ from polars_poisson.core.blocks import Array
 from polars_poisson.core.columns import Names, output
 from polars_poisson.core.errors import DataError, UsageError, check_choice
 from polars_poisson.core.levels import check_paired, labels
-from polars_poisson.data.sources import Data
 from polars_poisson.data.spec import Measure
+from polars_poisson.io.inputs import Data
 from polars_poisson.solver.linalg import independent, solve_symmetric
 from polars_poisson.tables.crosstabs import Crosstab, expected_counts
 from polars_poisson.tables.fisher import fisher_test

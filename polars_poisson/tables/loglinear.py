@@ -12,10 +12,11 @@ from polars_poisson.core.errors import DataError, FormulaError
 from polars_poisson.core.levels import sorted_levels
 from polars_poisson.data.counting import completed
 from polars_poisson.data.learning import check_square
-from polars_poisson.data.sources import Data, InMemory, as_frame, collect, schema_of
+from polars_poisson.data.sources import InMemory, collect, open_input, schema_of
 from polars_poisson.data.spec import Measure, Reference, make_spec, measure_columns, measure_expr
 from polars_poisson.data.survey import MEMORY_BUDGET
 from polars_poisson.formula.syntax import parse_expression, quote
+from polars_poisson.io.inputs import Data
 from polars_poisson.model.estimation import Settings
 from polars_poisson.model.fit import Fit
 from polars_poisson.model.fitting import fit_spec
@@ -51,7 +52,8 @@ def loglinear(
     (1, 21.0)
     """
     named = [node.value for node in parse_expression(terms).names()]
-    frame = as_frame(data, None if "." in named else [*named, *measure_columns(freq)])
+    source = open_input(data, [*named, *measure_columns(freq)])
+    frame = source.frame
     others = [name for name in schema_of(frame) if name not in measure_columns(freq)]
     keys = tuple(
         dict.fromkeys(key for name in named for key in (others if name == "." else [name]))
@@ -70,7 +72,13 @@ def loglinear(
         cells = collect(cells.lazy().filter(~measure_expr(structural_zeros).fill_null(False)))
     formula = f"{response} ~ {terms.strip().removeprefix('~').strip()}"
     spec = make_spec(
-        formula, cells.schema, measures={}, reference=reference, levels=levels, is_table=True
+        formula,
+        cells.schema,
+        measures={},
+        reference=reference,
+        levels=levels,
+        is_table=True,
+        left_out=source.left_out,
     )
     check_square(spec.formula, {quote(key): sorted_levels(cells[key]) for key in keys})
     fit = fit_spec(InMemory(cells), spec, Settings("model", (), MEMORY_BUDGET), is_lazy=False)

@@ -24,10 +24,12 @@ from polars_poisson.data.counting import (
     report_failures,
 )
 from polars_poisson.data.groups import group_ids
-from polars_poisson.data.sources import Data, Frame, as_frame, collect, like, schema_of
+from polars_poisson.data.sources import as_frame, collect, like, schema_of
 from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
 from polars_poisson.formula.expressions import band_labels, require_numbers
 from polars_poisson.formula.syntax import number_text
+from polars_poisson.io.inputs import Data
+from polars_poisson.io.table import Frame
 from polars_poisson.tables import lexis
 from polars_poisson.tables.crosstabs import frequency
 

@@ -14,8 +14,10 @@ from polars_poisson.core.levels import label, labels
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount, Tally, check_cell_count
 from polars_poisson.data.groups import group_ids
-from polars_poisson.data.sources import Data, Frame, as_frame, collect, schema_of
+from polars_poisson.data.sources import as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
+from polars_poisson.io.inputs import Data
+from polars_poisson.io.table import Frame
 from polars_poisson.tables.crosstabs import WHOLE_COUNTS, frequency, times
 from polars_poisson.tables.odds import ratio_columns
 

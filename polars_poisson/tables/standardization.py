@@ -21,8 +21,10 @@ from polars_poisson.core.errors import (
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount
 from polars_poisson.data.groups import find_groups
-from polars_poisson.data.sources import Data, Frame, as_frame, collect, schema_of
+from polars_poisson.data.sources import as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
+from polars_poisson.io.inputs import Data
+from polars_poisson.io.table import Frame
 from polars_poisson.tables.rates import as_grid, events_and_exposure, exact_limits, positive
 
 
@@ -76,7 +78,7 @@ def _standard_values(
     standard: Data, schema: pl.Schema, strata: pl.DataFrame, name: str, used: Array
 ) -> Array:
     """The standard's `weight` or `rate` for each stratum of the data."""
-    table = collect(as_frame(standard))
+    table = collect(as_frame(standard, [*strata.columns, name]))
     if missing := [own for own in (*strata.columns, name) if own not in table]:
         raise DataError(f"The standard lacks the column {listing(missing)}.")
     rules.failures(

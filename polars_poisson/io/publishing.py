@@ -3,22 +3,34 @@
 No system call renames several files at once. So for a moment every output is a symbolic link
 through one pointer, which a single rename turns from the old set to the new; then the links
 become plain files again. A run that is killed leaves one whole set, and the next one tidies up.
+
+Object storage has no links. There each file appears whole, and a manifest, written last, names the
+set with its checksums.
 """
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from polars_poisson.core.errors import DataError, listing
-from polars_poisson.core.writing import inherit_mode, replacing, sync, sync_folder, writing
+from polars_poisson.io.storage import (
+    Cloud,
+    FilePath,
+    StorageOptions,
+    as_location,
+    cloud_of,
+    is_url,
+    read_bytes,
+)
+from polars_poisson.io.writing import inherit_mode, replacing, sync, sync_folder, writing
 
-STATE = ".polars-poisson"
+STATE, RECORD, MANIFEST = ".polars-poisson", "outputs.json", "manifest.json"
 _DIGEST_MARK = " sha256:"
 
 
@@ -43,23 +55,37 @@ class Owner(NamedTuple):
         return self.wrote(record) or record == Path(self.name).name
 
 
+def _owners(record: bytes, name: object) -> dict[str, str]:
+    try:
+        owners = dict(json.loads(record))
+    except (ValueError, TypeError):
+        raise DataError(f"{str(name)!r} is damaged. Delete it and the old outputs.") from None
+    return {file: owner for file, owner in owners.items() if Path(file).name == file}
+
+
+def _replaced(
+    owner: Owner, owners: Mapping[str, str], taken: Collection[str], folder: object
+) -> set[str]:
+    """The files that this run replaces or removes. It must own those whose names it has `taken`."""
+    if foreign := [name for name in taken if not owner.may_replace(owners.get(name, ""))]:
+        raise DataError(
+            f"{str(folder)!r} already holds {listing(foreign)}, which {owner.name!r} did not "
+            "write. Nothing was changed. Move that away, or choose another folder."
+        )
+    return {*taken, *(name for name, writer in owners.items() if owner.wrote(writer))}
+
+
 class _Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.state = path, path / STATE
         self.old, self.new, self.pointer, self.spare = (
             self.state / name for name in ("old", "new", "current", "spare")
         )
-        self.record = self.state / "outputs.json"
+        self.record = self.state / RECORD
 
     def owners(self) -> dict[str, str]:
         """The command or job that wrote each file."""
-        try:
-            owners = dict(json.loads(self.record.read_bytes())) if self.record.exists() else {}
-        except (ValueError, TypeError):
-            raise DataError(
-                f"{str(self.record)!r} is damaged. Delete it and the old outputs."
-            ) from None
-        return {name: owner for name, owner in owners.items() if Path(name).name == name}
+        return _owners(self.record.read_bytes() if self.record.exists() else b"{}", self.record)
 
     def write_owners(self, owners: dict[str, str]) -> None:
         with replacing(self.record) as draft:
@@ -95,12 +121,7 @@ class _Folder:
     def publish(self, owner: Owner) -> None:
         owners, fresh = self.owners(), sorted(path.name for path in self.new.iterdir())
         taken = [name for name in fresh if os.path.lexists(self.path / name)]
-        if foreign := [name for name in taken if not owner.may_replace(owners.get(name, ""))]:
-            raise DataError(
-                f"{str(self.path)!r} already holds {listing(foreign)}, which {owner.name!r} did "
-                "not write. Nothing was changed. Move that away, or choose another folder."
-            )
-        previous = {*taken, *(name for name, writer in owners.items() if owner.wrote(writer))}
+        previous = _replaced(owner, owners, taken, self.path)
         sync_folder(self.new)
         self.write_owners(owners | dict.fromkeys(fresh, str(owner)))
         try:
@@ -122,9 +143,60 @@ class _Folder:
         sync_folder(self.state)
 
 
+def _upload(drafts: Path, url: str, cloud: Cloud, owner: Owner) -> None:
+    def read(name: str) -> bytes:
+        return (
+            read_bytes(f"{url}/{name}", cloud.options) if cloud.is_file(f"{url}/{name}") else b"{}"
+        )
+
+    def write(name: str, content: object) -> None:
+        with replacing(f"{url}/{name}", cloud.options) as draft:
+            draft.write_text(json.dumps(content, indent=1))
+
+    record, fresh = f"{STATE}/{RECORD}", sorted(path.name for path in drafts.iterdir())
+    owners = _owners(read(record), f"{url}/{record}")
+    taken = [name for name in fresh if cloud.is_file(f"{url}/{name}")]
+    if not owners and cloud.is_file(f"{url}/{MANIFEST}"):
+        taken.append(MANIFEST)
+    stale = _replaced(owner, owners, taken, url) - set(fresh)
+    files = {
+        name: own
+        for name, own in json.loads(read(MANIFEST)).get("files", {}).items()
+        if name not in stale
+    }
+    write(record, owners := owners | dict.fromkeys(fresh, str(owner)))
+    for name in fresh:
+        cloud.upload(drafts / name, f"{url}/{name}")
+        with (drafts / name).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        files[name] = {"bytes": (drafts / name).stat().st_size, "sha256": digest}
+    for name in stale:
+        with suppress(FileNotFoundError):
+            cloud.files.delete_file(cloud.key(f"{url}/{name}"))
+    if stale:
+        write(record, {name: own for name, own in owners.items() if name not in stale})
+    write(MANIFEST, {"files": files})
+
+
 @contextmanager
-def publishing(path: Path, owner: Owner) -> Iterator[Path]:
+def publishing(
+    path: FilePath, owner: Owner, storage_options: StorageOptions = None
+) -> Iterator[Path]:
     """Give a folder to fill. On success its files replace those that `owner` last put in `path`."""
+    if is_url(location := as_location(path)):
+        cloud = cloud_of(location, storage_options)
+        with writing(location), TemporaryDirectory() as drafts:
+            yield Path(drafts)
+            _upload(Path(drafts), location.rstrip("/"), cloud, owner)
+    else:
+        with _publishing_here(Path(location), owner) as draft:
+            yield draft
+
+
+@contextmanager
+def _publishing_here(path: Path, owner: Owner) -> Iterator[Path]:
+    from filelock import FileLock
+
     folder, existed = _Folder(path), path.exists()
     with writing(path):
         folder.state.mkdir(parents=True, exist_ok=True)

@@ -1,11 +1,13 @@
 """The options that settle what a file leaves open."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from polars_poisson.core.errors import DataError, UsageError, check_choice
+from polars_poisson.core.columns import as_names
+from polars_poisson.core.errors import DataError, UsageError, check_choice, suggestion
 
-MISSING = ("NA", "N/A", "n/a", "#N/A", "NULL", "null")
+MISSING = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", ".")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +23,21 @@ class ReadOptions:
     case: Literal["keep", "lower"] | None = None
     sheet: str | None = None
     skip_rows: int | None = None
+    totals: Literal["keep", "drop"] | None = None
+    storage_options: Mapping[str, str] | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "ReadOptions":
+        for name in options:
+            if name not in (known := cls.__dataclass_fields__):
+                raise UsageError(f"There is no option {name!r}. {suggestion(name, known)}")
+        lists = {name: as_names(options[name]) for name in ("na", "text") if name in options}
+        return cls(**{**options, **lists})
 
     def __post_init__(self) -> None:
         check_choice("decimal", self.decimal, (None, ".", ","))
         check_choice("case", self.case, (None, "keep", "lower"))
+        check_choice("totals", self.totals, (None, "keep", "drop"))
         if self.separator not in (None, "\\t") and len(str(self.separator).encode()) != 1:
             raise UsageError(f"separator={self.separator!r} must be one ASCII character.")
         if (self.skip_rows or 0) < 0:

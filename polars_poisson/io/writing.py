@@ -5,9 +5,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from uuid import uuid4
 
 from polars_poisson.core.errors import OutputError
+from polars_poisson.io.faults import without_secrets
+from polars_poisson.io.storage import FilePath, StorageOptions, as_location, cloud_of, is_url
 
 
 def sync(path: Path) -> None:
@@ -32,19 +35,37 @@ def inherit_mode(draft: Path, old: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: object) -> Iterator[None]:
     """Report a failure of the file system as one to write `path`."""
     try:
         yield
     except OutputError:
         raise
     except OSError as error:
-        raise OutputError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+        message = f"Cannot write {str(path)!r}: {error.strerror or error}."
+        raise OutputError(without_secrets(message)) from None
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a path to write, which takes the place of `path` once it is complete."""
+def replacing(path: FilePath, storage_options: StorageOptions = None) -> Iterator[Path]:
+    """Give a local path to write, which takes the place of `path` once it is complete."""
+    if is_url(location := as_location(path)):
+        cloud = cloud_of(location, storage_options)
+        with writing(location), TemporaryDirectory() as folder:
+            yield (draft := Path(folder) / "draft")
+            cloud.upload(draft, location)
+    else:
+        with _replacing_here(Path(location)) as draft:
+            yield draft
+
+
+def written(path: FilePath) -> Path | str:
+    """What a verb returns for the file that it wrote. A Path cannot hold a URL."""
+    return location if is_url(location := as_location(path)) else Path(location)
+
+
+@contextmanager
+def _replacing_here(path: Path) -> Iterator[Path]:
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{uuid4().hex[:8]}.partial")
     with writing(path):

@@ -1,0 +1,1 @@
+"""Files, folders and object storage, in and out."""
