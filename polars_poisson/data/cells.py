@@ -13,18 +13,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import (
-    BLOCK_ROWS,
-    Array,
-    Block,
-    Scatter,
-    floats,
-    joint_codes,
-    scaled,
-)
+from polars_poisson.core.arrays import Array, Scatter, floats, joint_codes, scaled
+from polars_poisson.core.blocks import BLOCK_ROWS, Block
 from polars_poisson.core.parallel import each, fold
-from polars_poisson.data.batches import Batch
 from polars_poisson.data.factors import code_type, factorize
+from polars_poisson.data.reader import Batch
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 

@@ -8,7 +8,7 @@ import polars as pl
 from polars_poisson.core.arithmetic import with_computed
 from polars_poisson.core.errors import PoissonError, check_choice
 from polars_poisson.data import rules
-from polars_poisson.data.batches import Reader
+from polars_poisson.data.reader import Reader
 from polars_poisson.data.spec import FAMILIES, Measure, formula_columns, make_spec, measure_columns
 from polars_poisson.formula.syntax import parse_formula
 

@@ -15,10 +15,10 @@ from polars_poisson.core.columns import column, require_columns, unnamed
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import sorted_levels
 from polars_poisson.data import rules
-from polars_poisson.data.groups import find_groups, group_ids
+from polars_poisson.data.keys import find_groups, group_ids
 from polars_poisson.data.sources import Partitions, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
-from polars_poisson.formula.expressions import require_numbers
+from polars_poisson.formula.compiler import require_numbers
 from polars_poisson.io.table import Frame
 
 MAX_CELLS = 20_000_000

@@ -7,28 +7,20 @@ from typing import Any, TypeVar
 
 import polars as pl
 
-from polars_poisson.core.blocks import (
-    BLOCK_ROWS,
-    Array,
-    Block,
-    Resident,
-    Source,
-    even_slices,
-    join_blocks,
-    thinned,
-)
+from polars_poisson.core.arrays import Array, even_slices, thinned
+from polars_poisson.core.blocks import BLOCK_ROWS, Block, Resident, Source, join_blocks
 from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import fold, listed, single_threaded_blas
-from polars_poisson.data.batches import Batch, Reader, needed_columns
 from polars_poisson.data.encoder import encode
 from polars_poisson.data.factors import join_factors
+from polars_poisson.data.first_pass import FirstPass, first_pass
 from polars_poisson.data.learning import check_levels, check_width, learn
+from polars_poisson.data.reader import Batch, Reader, needed_columns
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.sources import InMemory, Input, Partitions, collect, narrowed
 from polars_poisson.data.spec import Spec
-from polars_poisson.data.survey import Survey, survey
 from polars_poisson.data.totals import LevelTotals, imprint, level_totals, same_imprint
 from polars_poisson.formula.centring import centred, uncentred
 from polars_poisson.formula.encoding import Encoding, Learnt
@@ -71,7 +63,7 @@ class Passes:
 
     input: Input
     spec: Spec
-    survey: Survey
+    first_pass: FirstPass
     extra: tuple[Variable, ...] = ()
 
     @single_threaded_blas()
@@ -79,29 +71,29 @@ class Passes:
         own, schema = self.spec.formula.variables, self.input.schema
         reader, first = (
             Reader(self.spec.with_variables(own + self.extra), schema),
-            self.survey.imprint,
+            self.first_pass.imprint,
         )
         plain = Reader(self.spec, schema)
         shape = None if first is None else (len(plain.factors), len(plain.numbers))
         checked = partial(_checked_batch, reader, self.spec, shape, kernel)
         try:
             result, kept, mark, failures = self.input.fold(
-                reader.selection, checked, self.survey.read
+                reader.selection, checked, self.first_pass.read
             )
         except DataError as error:
             raise self._changed(f" {error}") from error
         added = [name for variable in self.extra for name in variable.columns]
         if added and all(name in added for name, _ in failures.found):
             failures.raise_if_any()
-            if kept < self.survey.kept:
+            if kept < self.first_pass.kept:
                 raise DataError(
-                    f"{self.survey.kept - kept:,} of the fit's rows have no value for "
+                    f"{self.first_pass.kept - kept:,} of the fit's rows have no value for "
                     f"{listing(dict.fromkeys(added))}, "
                     "or the source has changed. Drop those rows and fit again."
                 )
         if (
             result is None
-            or kept != self.survey.kept
+            or kept != self.first_pass.kept
             or not (first is None or same_imprint(first, mark))
         ):
             raise self._changed()
@@ -121,7 +113,7 @@ class Passes:
 
     def verify(self, *names: str) -> None:
         """Check that the rows are unchanged, and that each has a value in the named columns."""
-        if names or self.survey.imprint is not None:
+        if names or self.first_pass.imprint is not None:
             replace(self, extra=tuple(map(factor_of, names))).fold(bool)
 
 
@@ -136,7 +128,7 @@ class Streamed:
         return self.passes.fold(partial(_over_blocks, self.encoding, kernel, rows))
 
     def sample(self, rows: int) -> Resident | None:
-        stride = self.passes.survey.kept // (4 * rows)
+        stride = self.passes.first_pass.kept // (4 * rows)
         if stride < 4 or isinstance(self.passes.input, Partitions):
             return None
         return Resident([join_blocks(self.passes.fold(partial(_sampled, self.encoding, stride)))])
@@ -154,8 +146,8 @@ class Dataset:
     held: Resident | None
 
     @property
-    def survey(self) -> Survey:
-        return self.passes.survey
+    def first_pass(self) -> FirstPass:
+        return self.passes.first_pass
 
     @property
     def spec(self) -> Spec:
@@ -170,7 +162,7 @@ class Dataset:
     def _fits_in_memory(self) -> bool:
         source = self.passes.input
         local = not isinstance(source, Partitions)
-        return isinstance(source, InMemory) or (local and self.survey.row_bytes <= self.budget)
+        return isinstance(source, InMemory) or (local and self.first_pass.row_bytes <= self.budget)
 
     def source(self, encoding: Encoding | None = None) -> Source:
         """The smallest form of the data that gives the same likelihood."""
@@ -194,7 +186,7 @@ class Dataset:
 
     def some_rows(self, count: int) -> Source:
         """About `count` observations: from all over a DataFrame, or from the start of a scan."""
-        source, stride = self.passes.input, self.survey.read // count
+        source, stride = self.passes.input, self.first_pass.read // count
         if stride < 2 and (isinstance(source, InMemory) or not self.has_totals):
             return self.rows()
         reader = Reader(self.spec, source.schema)
@@ -232,10 +224,10 @@ class Dataset:
 
 
 def prepare(
-    source: Input, spec: Spec, budget: float, found: Survey | None = None
+    source: Input, spec: Spec, budget: float, found: FirstPass | None = None
 ) -> tuple[Dataset, Source]:
-    """Survey and encode the data. The source may hold rows that the dataset lets go."""
-    found = found or survey(source, [spec], budget)[0]
+    """Read and encode the data. The source may hold rows that the dataset lets go."""
+    found = found or first_pass(source, [spec], budget)[0]
     pile = found.pile
     assert pile is not None
     passes = Passes(source, spec, replace(found, pile=None))

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, even_slices
+from polars_poisson.core.arrays import Array, even_slices
+from polars_poisson.core.blocks import BLOCK_ROWS, Block
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import each
-from polars_poisson.data.batches import Batch
 from polars_poisson.data.factors import code_type
+from polars_poisson.data.reader import Batch
 from polars_poisson.data.rules import EXAMPLES, Failures
 from polars_poisson.formula.bases import Basis
 from polars_poisson.formula.encoding import Encoding, Learnt

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import BLOCK_ROWS, Array, even_slices, thinned
+from polars_poisson.core.arrays import Array, even_slices, thinned
+from polars_poisson.core.blocks import BLOCK_ROWS
 from polars_poisson.core.columns import unnamed
 
 _HASH_SAMPLE = 4_096

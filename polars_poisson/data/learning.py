@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Array, Scatter, floats
+from polars_poisson.core.arrays import Array, Scatter, floats
 from polars_poisson.core.errors import DataError, FormulaError, listing, suggestion
 from polars_poisson.core.levels import check_paired, is_text, labels, level_order
-from polars_poisson.data.batches import Batch
+from polars_poisson.data.reader import Batch
 from polars_poisson.data.spec import LARGEST, Spec
 from polars_poisson.data.totals import LevelTotals
 from polars_poisson.formula.bases import Basis, NaturalSpline, Polynomial
+from polars_poisson.formula.compiler import OFF_DIAGONAL
 from polars_poisson.formula.encoding import Encoding, Learnt
-from polars_poisson.formula.expressions import OFF_DIAGONAL
 from polars_poisson.formula.terms import Formula, Variable
 
 MAX_COLUMNS = 8_000

@@ -14,7 +14,7 @@ from uuid import uuid4
 import polars as pl
 
 from polars_poisson.core.arithmetic import with_computed
-from polars_poisson.core.blocks import even_slices
+from polars_poisson.core.arrays import even_slices
 from polars_poisson.core.columns import column
 from polars_poisson.core.errors import DataError, UsageError, listing, warn
 from polars_poisson.core.parallel import merge_all, single_threaded_blas

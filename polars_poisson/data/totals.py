@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, Scatter, floats, scaled, total
+from polars_poisson.core.arrays import Array, Scatter, floats, scaled, total
+from polars_poisson.core.blocks import BLOCK_ROWS, Block
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import fold
-from polars_poisson.data.batches import Batch
 from polars_poisson.data.cells import cell_sums
 from polars_poisson.data.factors import unify
+from polars_poisson.data.reader import Batch
 from polars_poisson.solver.families import saturated_terms
 
 _TABLED_COUNTS = 2_048

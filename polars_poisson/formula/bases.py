@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import scipy
 
-from polars_poisson.core.blocks import Array, floats, look_up
+from polars_poisson.core.arrays import Array, floats, look_up
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Array, Coding, Term
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.blocks import Coding, Term
 from polars_poisson.formula.bases import Basis
 from polars_poisson.formula.terms import Part, Variable
 

@@ -12,7 +12,7 @@ from itertools import permutations
 import polars as pl
 
 from polars_poisson.core.errors import PoissonError
-from polars_poisson.formula.expressions import Compiler, Schema
+from polars_poisson.formula.compiler import Compiler, Schema
 from polars_poisson.formula.syntax import MAX_DEPTH, Node, parse_expression, quote
 
 _UNARY: dict[str, Callable[..., pl.Expr]] = {

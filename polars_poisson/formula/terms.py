@@ -10,7 +10,7 @@ import polars as pl
 
 from polars_poisson.core.blocks import Coding
 from polars_poisson.core.levels import is_text
-from polars_poisson.formula.expressions import (
+from polars_poisson.formula.compiler import (
     Compiler,
     Schema,
     arguments,

@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import Array, Block, Source, floats, scaled, total
+from polars_poisson.core.arrays import Array, floats, scaled, total
+from polars_poisson.core.blocks import Block, Source
 from polars_poisson.core.columns import output
 from polars_poisson.core.errors import FitError
 from polars_poisson.data.dataset import Dataset
@@ -133,7 +134,7 @@ def error_ratio(estimates: Estimates, dataset: Dataset) -> float:
         return np.nan
     ratio = _error_ratio(estimates, dataset.some_rows(_ENOUGH_ROWS))
     is_suspect = found["dispersion"] > _SUSPECT_DISPERSION * found["scale"] ** 2
-    if np.isnan(ratio) and is_suspect and dataset.survey.read > _ENOUGH_ROWS:
+    if np.isnan(ratio) and is_suspect and dataset.first_pass.read > _ENOUGH_ROWS:
         return _error_ratio(estimates, dataset.rows())
     return ratio
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals
 from polars_poisson.formula.centring import uncentring

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Array, Block, scaled, total
+from polars_poisson.core.arrays import Array, scaled, total
+from polars_poisson.core.blocks import Block
 from polars_poisson.core.columns import output, with_keys
 from polars_poisson.core.errors import (
     FitError,

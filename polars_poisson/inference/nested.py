@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import Array, Source, Term
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.blocks import Source, Term
 from polars_poisson.core.columns import output
 from polars_poisson.core.errors import DataError, FitError, FormulaError, listing
 from polars_poisson.data.dataset import Dataset
@@ -21,9 +22,9 @@ from polars_poisson.inference.refit import score_statistic
 from polars_poisson.inference.same_rows import check_same_rows
 from polars_poisson.inference.term_tests import choose_test, tested
 from polars_poisson.inference.wald import wald_statistic
-from polars_poisson.solver.absorbed import dependent_columns
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.linalg import null_space
+from polars_poisson.solver.systems.absorbed import dependent_columns
 
 
 class Candidate(NamedTuple):
@@ -79,7 +80,7 @@ def _embedding(source: Source, joint: Encoding, part: int, names: tuple[str, str
 def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, float]:
     """The change in loss, and the raw statistic of the test."""
     inner, outer = small.estimates, large.estimates
-    own, other = small.dataset.survey.totals, large.dataset.survey.totals
+    own, other = small.dataset.first_pass.totals, large.dataset.first_pass.totals
     if not np.allclose(
         (own.exposure, own.y_log_exposure), (other.exposure, other.y_log_exposure), rtol=1e-10
     ):

@@ -7,21 +7,21 @@ from functools import cache, partial
 import numpy as np
 import scipy
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import FitError, UsageError, warn
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.dataset import Dataset
-from polars_poisson.inference.covariance import model_covariance
+from polars_poisson.inference.covariance.sandwich import model_covariance
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.refit import for_loss, problem_of, require_converged, restricted
 from polars_poisson.inference.statistics import separated_rows
 from polars_poisson.inference.wald import cutoff
-from polars_poisson.solver.absorbed import solve_absorbed
 from polars_poisson.solver.climbing import Problem, climb, climb_cold
 from polars_poisson.solver.families import NegativeBinomial
 from polars_poisson.solver.separation import identify
 from polars_poisson.solver.solution import Solution
 from polars_poisson.solver.solve import solve
+from polars_poisson.solver.systems.absorbed import solve_absorbed
 
 _MAX_DOUBLINGS = 60
 # A difference in the root of the loss that is more than the precision of the fits.

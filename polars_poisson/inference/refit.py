@@ -7,29 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array, Block, Source
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.blocks import Block, Source
 from polars_poisson.core.errors import FitError
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.inference.estimates import design_of
-from polars_poisson.solver.absorbed import gather
 from polars_poisson.solver.climbing import Problem
-from polars_poisson.solver.level_system import Effort, LevelSystem
 from polars_poisson.solver.likelihood import cross_tables, free_part, free_slices, joint_matrix
 from polars_poisson.solver.linalg import independent, solve_symmetric
 from polars_poisson.solver.newton import Precision
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.solve import resume, solve
+from polars_poisson.solver.systems.absorbed import gather
+from polars_poisson.solver.systems.level_system import Effort, LevelSystem
 
 _CHEAP_PASS_ROWS = 100_000
 
 
 def block_count(dataset: Dataset) -> int:
-    return len(dataset.cells.block) if dataset.cells else dataset.survey.kept
+    return len(dataset.cells.block) if dataset.cells else dataset.first_pass.kept
 
 
 def problem_of(dataset: Dataset, source: Source, *, sum_coded: bool = False) -> Problem:
-    encoding, totals, rows = dataset.encoding, dataset.survey.totals, block_count(dataset)
+    encoding, totals, rows = dataset.encoding, dataset.first_pass.totals, block_count(dataset)
     designs = (
         design_of(encoding, k, rows, sum_coded=sum_coded) for k in range(len(encoding.parts))
     )

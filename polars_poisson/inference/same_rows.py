@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Array, scaled
+from polars_poisson.core.arrays import Array, scaled
 from polars_poisson.core.columns import unnamed
 from polars_poisson.core.errors import FitError, listing
 from polars_poisson.core.levels import is_text
-from polars_poisson.data.batches import Reader, needed_columns
 from polars_poisson.data.dataset import Passes
+from polars_poisson.data.first_pass import dropped_text
+from polars_poisson.data.reader import Reader, needed_columns
 from polars_poisson.data.sources import Selection
-from polars_poisson.data.survey import dropped_text
 
 # Columns that neither model reads, such as an id, still tell which rows these are.
 _MOST_OTHER_COLUMNS = 4
@@ -76,7 +76,7 @@ def _read_ties(passes: Passes, names: Sequence[str]) -> _Ties:
     reader = Reader(passes.spec, passes.input.schema)
     own = reader.selection
     selection = Selection(tuple(dict.fromkeys([*own.names, *names])), own.computed)
-    return passes.input.fold(selection, partial(_ties, reader, names), passes.survey.read)
+    return passes.input.fold(selection, partial(_ties, reader, names), passes.first_pass.read)
 
 
 def _shared_columns(first: Passes, second: Passes) -> tuple[list[str], list[str]]:
@@ -96,14 +96,14 @@ def _shared_columns(first: Passes, second: Passes) -> tuple[list[str], list[str]
 
 
 def _check_totals(fits: Sequence[tuple[str, Passes]]) -> None:
-    totals = [passes.survey.totals for _, passes in fits]
+    totals = [passes.first_pass.totals for _, passes in fits]
     sums = [(own.nobs, own.events, own.y_log_y, own.saturated) for own in totals]
     if not np.allclose(sums[0], sums[1], rtol=1e-10, atol=0):
         raise _refusal(fits, "their counts or weights differ")
 
 
 def _refusal(fits: Sequence[tuple[str, Passes]], cause: str) -> FitError:
-    surveys = [(name, passes.survey) for name, passes in fits]
+    surveys = [(name, passes.first_pass) for name, passes in fits]
     details = [
         f"{name!r} has {s.totals.nobs:,.0f} rows and {s.totals.events:,.6g} events"
         + (f" (dropped: {dropped_text(s.dropped)})" if s.dropped else "")
@@ -124,7 +124,7 @@ def _are_one_reading(first: Passes, second: Passes) -> bool:
         ]
         for own in (first, second)
     ]
-    is_whole = not (first.survey.dropped or second.survey.dropped)
+    is_whole = not (first.first_pass.dropped or second.first_pass.dropped)
     return first.input is second.input and is_whole and roles[0] == roles[1]
 
 

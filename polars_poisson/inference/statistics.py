@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from polars_poisson.core.blocks import Array, Block
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.blocks import Block
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.totals import Totals
 from polars_poisson.inference.refit import block_count, for_loss
@@ -98,7 +99,7 @@ def _constant(log_rate: float, free: Sequence[int]) -> Predictor:
 
 
 def statistics(dataset: Dataset, problem: Problem, solution: Solution) -> dict[str, Any]:
-    totals, family = dataset.survey.totals, dataset.spec.family
+    totals, family = dataset.first_pass.totals, dataset.spec.family
     intercept = dataset.encoding.parts[0].intercept
     loss, deviance, pearson = solution.loss, solution.deviance, solution.pearson
     null, log_rate = null_deviance(totals, intercept), null_log_rate(totals, intercept)
@@ -122,7 +123,7 @@ def statistics(dataset: Dataset, problem: Problem, solution: Solution) -> dict[s
         totals, family, intercept, rank=solution.rank, loss=loss, deviance=deviance, pearson=pearson
     )
     found |= {
-        "n_dropped": dataset.survey.dropped.total(),
+        "n_dropped": dataset.first_pass.dropped.total(),
         "n_separated": problem.source.reduce(partial(separated_rows, count))
         if count.directions
         else 0,

@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import output
 from polars_poisson.core.errors import FitError, UsageError, check_choice, listing
 from polars_poisson.core.parallel import each
 from polars_poisson.data.dataset import Dataset
-from polars_poisson.inference.covariance import covariance
+from polars_poisson.inference.covariance.sandwich import covariance
 from polars_poisson.inference.estimates import COMPONENTS, Estimates
 from polars_poisson.inference.refit import (
     block_count,

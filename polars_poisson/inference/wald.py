@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import output
 from polars_poisson.core.errors import FitError, UsageError, check_conf_level, suggestion, warn
 from polars_poisson.inference.estimates import COMPONENTS, FEWEST_CLUSTERS, Covariance, Estimates

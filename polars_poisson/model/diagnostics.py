@@ -3,12 +3,12 @@
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Scatter
+from polars_poisson.core.arrays import Scatter
 from polars_poisson.core.columns import column, output
 from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.sources import collect
-from polars_poisson.model.validation import check_bins, own
+from polars_poisson.model.holdout import check_bins, own
 from polars_poisson.solver.families import Family
 
 RESIDUALS = ("resid_pearson", "resid_deviance")

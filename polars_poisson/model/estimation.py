@@ -1,4 +1,4 @@
-"""The stages of one fit, joined: survey, encode, solve, infer."""
+"""The stages of one fit, joined: first pass, encode, solve, infer."""
 
 from dataclasses import dataclass, replace
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from polars_poisson.core.errors import DataError, FitError, listing
 from polars_poisson.data.dataset import Dataset, prepare
+from polars_poisson.data.first_pass import FirstPass
 from polars_poisson.data.sources import Input
 from polars_poisson.data.spec import Spec
-from polars_poisson.data.survey import Survey
 from polars_poisson.formula.centring import uncentring
-from polars_poisson.inference.covariance import covariance
+from polars_poisson.inference.covariance.sandwich import covariance
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.refit import problem_of
 from polars_poisson.inference.statistics import statistics
@@ -29,16 +29,16 @@ class Settings:
 
 
 def estimate(
-    source: Input, spec: Spec, settings: Settings, surveyed: Survey | None = None
+    source: Input, spec: Spec, settings: Settings, first: FirstPass | None = None
 ) -> tuple[Estimates, Dataset]:
-    dataset, blocks = prepare(source, spec, settings.budget, surveyed)
-    if dataset.survey.totals.events <= 0:
+    dataset, blocks = prepare(source, spec, settings.budget, first)
+    if dataset.first_pass.totals.events <= 0:
         raise FitError(
             f"There are no events: {spec.formula.response.text} is 0 in every row, so no rate "
             "can "
             "be estimated."
         )
-    if spec.family == "zip" and not dataset.survey.totals.zeros:
+    if spec.family == "zip" and not dataset.first_pass.totals.zeros:
         raise DataError(
             f"{spec.formula.response.text} has no zeros, so there are none to inflate. Use "
             "family='poisson'."
@@ -56,7 +56,7 @@ def estimate(
         )
     found = statistics(dataset, problem, solution)
     errors = covariance(solution, dataset, found, settings.vcov, settings.cluster)
-    dropped = dict(dataset.survey.dropped)
+    dropped = dict(dataset.first_pass.dropped)
     return Estimates(
         spec, dataset.encoding, solution, errors, found, dataset.level_totals, dropped
     ), dataset

@@ -12,20 +12,21 @@ import polars as pl
 from polars_poisson.core.columns import Names, as_names, output, require_columns
 from polars_poisson.core.errors import DataError, FitError, warn
 from polars_poisson.core.parallel import single_threaded_blas
-from polars_poisson.data.batches import EVERY_ROLE, needed_columns
 from polars_poisson.data.dataset import Dataset, Passes
+from polars_poisson.data.reader import EVERY_ROLE, needed_columns
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import Input, as_frame, schema_of
 from polars_poisson.data.spec import NO_RATE, cluster_columns
 from polars_poisson.inference import adequacy, margins, wald
-from polars_poisson.inference.covariance import check_vcov
+from polars_poisson.inference.covariance.sandwich import check_vcov
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.term_tests import term_tests
 from polars_poisson.io.inputs import Data
 from polars_poisson.io.storage import FilePath, StorageOptions
 from polars_poisson.io.table import Frame
 from polars_poisson.io.writing import written
-from polars_poisson.model import diagnostics, frames, summary, validation
+from polars_poisson.model import diagnostics, holdout, summary
+from polars_poisson.model import tidy as frames
 from polars_poisson.model.advice import error_advice
 from polars_poisson.model.estimation import variance_warning, with_errors
 from polars_poisson.model.queries import NullCount, Scoring, after
@@ -384,7 +385,7 @@ class Fit:
         rows = frame.lazy()
         require_columns(recipe.inputs(keep, schema_of(rows)), schema_of(rows))
         rows = recipe.leading_to(wanted, schema_of(rows)).applied(rows)
-        marked = [validation.own(name).meta.output_name() for name in request.names]
+        marked = [holdout.own(name).meta.output_name() for name in request.names]
         return Scoring(self._scorer, request).added_to(rows, keep=keep, names=marked).lazy()
 
     def _observed(
@@ -394,7 +395,7 @@ class Fit:
         keep: Sequence[str] = (),
         unseen: str = "raise",
     ) -> pl.LazyFrame:
-        return self._scored(data, names, keep, unseen).filter(validation.own("y").is_not_null())
+        return self._scored(data, names, keep, unseen).filter(holdout.own("y").is_not_null())
 
     def evaluate(self, data: Data, by: Names = (), *, unseen: Unseen = "raise") -> pl.DataFrame:
         """How well the model predicts new data: totals, Poisson deviance, D2 and Gini.
@@ -402,7 +403,7 @@ class Fit:
         `n_dropped` counts the rows that were left out, for a null or for want of a prediction.
         """
         keys = list(dict.fromkeys([*self.by, *as_names(by)]))
-        result = validation.evaluate(self._scored(data, validation.NEEDED, keys, unseen), keys)
+        result = holdout.evaluate(self._scored(data, holdout.NEEDED, keys, unseen), keys)
         if self._scorer.spec.has_rate:
             return result
         warn(f"gini is null. {NO_RATE}")
@@ -411,9 +412,7 @@ class Fit:
     def calibration(self, data: Data, bins: int = 10, *, unseen: Unseen = "raise") -> pl.DataFrame:
         """Observed and expected rates in bins of equal exposure, from low to high prediction."""
         self._scorer.spec.require_rate()
-        return validation.calibration(
-            self._scored(data, validation.NEEDED, (), unseen), self.by, bins
-        )
+        return holdout.calibration(self._scored(data, holdout.NEEDED, (), unseen), self.by, bins)
 
     def rootogram(
         self, data: Data | None = None, *, max_count: int | None = None, unseen: Unseen = "raise"
@@ -446,7 +445,7 @@ class Fit:
 
     def save(self, path: FilePath, *, storage_options: StorageOptions = None) -> Path | str:
         """Write the model as versioned JSON, without any rows. `load` reads it back."""
-        from polars_poisson.model.saving import write_model
+        from polars_poisson.model.store.saving import write_model
 
         write_model(self._saved_form(), self._recipe, path, storage_options)
         return written(path)

@@ -10,6 +10,7 @@ import polars as pl
 from polars_poisson.core.columns import Names, as_names
 from polars_poisson.core.errors import UsageError, warn
 from polars_poisson.core.parallel import single_threaded_blas
+from polars_poisson.data.first_pass import MEMORY_BUDGET, FirstPass
 from polars_poisson.data.sources import InMemory, Input, open_input
 from polars_poisson.data.spec import (
     Measure,
@@ -20,8 +21,7 @@ from polars_poisson.data.spec import (
     make_spec,
     measure_columns,
 )
-from polars_poisson.data.survey import MEMORY_BUDGET, Survey
-from polars_poisson.inference.covariance import check_vcov
+from polars_poisson.inference.covariance.sandwich import check_vcov
 from polars_poisson.io.inputs import Data
 from polars_poisson.io.storage import StorageOptions
 from polars_poisson.io.table import Table
@@ -136,11 +136,11 @@ def fit(
 
 
 def fit_spec(
-    source: Input, spec: Spec, settings: Settings, *, is_lazy: bool, surveyed: Survey | None = None
+    source: Input, spec: Spec, settings: Settings, *, is_lazy: bool, first: FirstPass | None = None
 ) -> Fit:
     is_small = isinstance(source, InMemory) and source.frame.height < 2_000
     with single_threaded_blas(when=not is_small):
-        estimates, dataset = estimate(source, spec, settings, surveyed)
+        estimates, dataset = estimate(source, spec, settings, first)
     for message in cautions(estimates):
         warn(message)
     return Fit(estimates, dataset, Origin(source, dataset.passes, is_lazy))

@@ -8,20 +8,22 @@ from typing import Any, NoReturn
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import GLANCE, Names, as_names, output, with_keys
 from polars_poisson.core.errors import FitError, listing, warn
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.dataset import Passes
-from polars_poisson.data.groups import find_groups, shards
+from polars_poisson.data.first_pass import first_pass
+from polars_poisson.data.keys import find_groups
+from polars_poisson.data.shards import shards
 from polars_poisson.data.sources import Input
 from polars_poisson.data.spec import Spec, cluster_columns
-from polars_poisson.data.survey import survey
-from polars_poisson.inference.covariance import check_vcov
+from polars_poisson.inference.covariance.sandwich import check_vcov
 from polars_poisson.inference.estimates import coefficient_names
 from polars_poisson.inference.wald import wald_columns
-from polars_poisson.model import frames, summary
+from polars_poisson.model import summary
+from polars_poisson.model import tidy as frames
 from polars_poisson.model.estimation import Settings, aliasing_note, cautions, estimate
 from polars_poisson.model.fit import Fit, Origin, Vcov, without_data
 from polars_poisson.model.groups import Groups, estimate_groups
@@ -249,5 +251,5 @@ def fit_groups(
     source: Input, spec: Spec, by: tuple[str, ...], settings: Settings, *, is_lazy: bool
 ) -> GroupedFit:
     # Bad values are the data's fault and not one group's, so all rows are checked first.
-    (found,) = survey(source, [spec], budget=None)
+    (found,) = first_pass(source, [spec], budget=None)
     return _fitted(Origin(source, Passes(source, spec, found), is_lazy), by, settings)

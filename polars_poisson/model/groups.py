@@ -8,13 +8,14 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import DataError, PoissonError
 from polars_poisson.core.progress import tracked
-from polars_poisson.data.batches import Reader
 from polars_poisson.data.dataset import prepare
-from polars_poisson.data.groups import Runs, Shard, find_groups, shards
+from polars_poisson.data.keys import Runs, find_groups
+from polars_poisson.data.reader import Reader
 from polars_poisson.data.rules import Failures
+from polars_poisson.data.shards import Shard, shards
 from polars_poisson.data.sources import InMemory, Input
 from polars_poisson.data.spec import Spec, cluster_columns
 from polars_poisson.inference.estimates import Estimates

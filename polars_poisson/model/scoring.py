@@ -10,16 +10,8 @@ import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import (
-    BLOCK_ROWS,
-    MORSEL_ROWS,
-    Array,
-    Block,
-    even_slices,
-    floats,
-    or_ones,
-    scaled,
-)
+from polars_poisson.core.arrays import Array, even_slices, floats, or_ones, scaled
+from polars_poisson.core.blocks import BLOCK_ROWS, MORSEL_ROWS, Block
 from polars_poisson.core.columns import AUGMENT
 from polars_poisson.core.errors import (
     UsageError,
@@ -29,14 +21,14 @@ from polars_poisson.core.errors import (
     listing,
 )
 from polars_poisson.core.parallel import each
-from polars_poisson.data.batches import EVERY_ROLE, Reader
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.encoder import encode_known, unseen_rows
+from polars_poisson.data.reader import EVERY_ROLE, Reader
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.spec import Spec
 from polars_poisson.formula.encoding import Encoding
+from polars_poisson.inference.covariance.leverage import EXACT_FIT, Leverage
 from polars_poisson.inference.estimates import Estimates, defined
-from polars_poisson.inference.leverage import EXACT_FIT, Leverage
 from polars_poisson.inference.wald import cutoff
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.families import Family, ZeroInflated, count_mean

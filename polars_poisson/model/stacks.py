@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, Scatter, scaled
+from polars_poisson.core.arrays import Array, Scatter, scaled
+from polars_poisson.core.blocks import BLOCK_ROWS, Block
 from polars_poisson.core.parallel import WORKERS, each
-from polars_poisson.data.batches import Batch
 from polars_poisson.data.encoder import encode
-from polars_poisson.data.groups import Runs
+from polars_poisson.data.keys import Runs
 from polars_poisson.data.learning import learn
+from polars_poisson.data.reader import Batch
 from polars_poisson.data.spec import LARGEST, Spec
 from polars_poisson.data.totals import (
     LevelTotals,
@@ -23,14 +24,14 @@ from polars_poisson.data.totals import (
     row_totals,
 )
 from polars_poisson.formula.encoding import Encoding
-from polars_poisson.inference.covariance import (
+from polars_poisson.inference.covariance.leverage import Leverage
+from polars_poisson.inference.covariance.sandwich import (
     LEVERAGE_KINDS,
     meat_tables,
     model_covariance,
     sandwich,
 )
 from polars_poisson.inference.estimates import Covariance, Estimates, defined, design_of
-from polars_poisson.inference.leverage import Leverage
 from polars_poisson.inference.statistics import cancels, null_deviance, summarise
 from polars_poisson.model.estimation import Settings
 from polars_poisson.model.scoring import Judged, Linear, Request, Scores, score_rows

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from polars_poisson.core.errors import printable
+from polars_poisson.data.first_pass import dropped_text
 from polars_poisson.data.spec import Spec, measure_name
-from polars_poisson.data.survey import dropped_text
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.model.estimation import notes
 

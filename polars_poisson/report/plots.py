@@ -11,7 +11,7 @@ from polars_poisson.data.sources import collect
 from polars_poisson.io.inputs import Data
 from polars_poisson.model import diagnostics
 from polars_poisson.model.fit import Fit, Unseen
-from polars_poisson.model.validation import own
+from polars_poisson.model.holdout import own
 from polars_poisson.report import fit_charts
 
 _MOST_POINTS = 1_500

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from polars_poisson.core.blocks import Block, Resident, Source, Term, floats, scaled
+from polars_poisson.core.arrays import floats, scaled
+from polars_poisson.core.blocks import Block, Resident, Source, Term
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.families import (
     POISSON,

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from polars_poisson.core.blocks import BLOCK_ROWS, Array, Coding, Term, joint_codes
+from polars_poisson.core.arrays import Array, joint_codes
+from polars_poisson.core.blocks import BLOCK_ROWS, Coding, Term
 
 # Two sheets of this many cells have a cross table that still fits a core's cache.
 SHEET_CELLS = 360

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from polars_poisson.core.blocks import Array, Block, floats, scaled, total
+from polars_poisson.core.arrays import Array, floats, scaled, total
+from polars_poisson.core.blocks import Block
 
 _TINY, _HUGE = 1e-300, 1e100
 _ABOVE_MINUS_ONE = -1 + 2.0**-53

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array, Block, Source, total
+from polars_poisson.core.arrays import Array, total
+from polars_poisson.core.blocks import Block, Source
 from polars_poisson.core.parallel import Largest
 from polars_poisson.solver.families import Family
 from polars_poisson.solver.linalg import solve_symmetric

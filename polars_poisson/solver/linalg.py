@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.parallel import single_threaded_blas
 
 _EIGEN_FLOOR = 1e-14

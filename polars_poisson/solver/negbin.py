@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array, Block, Scatter, floats, or_ones, scaled, total
+from polars_poisson.core.arrays import Array, Scatter, floats, or_ones, scaled, total
+from polars_poisson.core.blocks import Block
 from polars_poisson.solver.climbing import CONSTANT, ROUGH, Problem, climb, climb_cold
 from polars_poisson.solver.families import (
     FreeTheta,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 
 MAX_ITERATIONS = 100
 MAX_HALVINGS = 40

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polars_poisson.core.blocks import (
+from polars_poisson.core.arrays import (
     Array,
-    Block,
     Scatter,
     floats,
     joint_codes,
@@ -21,6 +20,7 @@ from polars_poisson.core.blocks import (
     scaled,
     times_vector,
 )
+from polars_poisson.core.blocks import Block
 from polars_poisson.solver.design import Design, Sheet
 
 # Rounding error in x'd, as a share of the terms that cancel in it.

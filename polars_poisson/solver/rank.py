@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array, Block, Source, floats
+from polars_poisson.core.arrays import Array, floats
+from polars_poisson.core.blocks import Block, Source
 from polars_poisson.core.errors import DataError
 from polars_poisson.core.parallel import Largest
 from polars_poisson.solver.design import Design

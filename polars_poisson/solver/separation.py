@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array, Block, Source
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.blocks import Block, Source
 from polars_poisson.core.errors import FitError
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.linalg import nonnegative_least_squares, null_space

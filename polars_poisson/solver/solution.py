@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array, Block
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.blocks import Block
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.families import Family
 from polars_poisson.solver.products import Products, Ray

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.solver import negbin, zero_inflated
-from polars_poisson.solver.absorbed import solve_absorbed
 from polars_poisson.solver.climbing import ROUGH, Problem, climb, climb_cold
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.families import POISSON
 from polars_poisson.solver.rank import Rows, span
 from polars_poisson.solver.separation import identify, of_span
 from polars_poisson.solver.solution import Predictor, Solution
+from polars_poisson.solver.systems.absorbed import solve_absorbed
 
 
 def solve(problem: Problem, columns: Sequence[Array] | None = None) -> Solution:

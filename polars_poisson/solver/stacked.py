@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array, Block, Resident, floats, or_ones, scaled, total
+from polars_poisson.core.arrays import Array, floats, or_ones, scaled, total
+from polars_poisson.core.blocks import Block, Resident
 from polars_poisson.solver.climbing import regression_start, working_sums
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.families import POISSON

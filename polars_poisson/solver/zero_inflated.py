@@ -12,7 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from polars_poisson.core.blocks import BLOCK_ROWS, Array, Block, Source, floats, scaled, total
+from polars_poisson.core.arrays import Array, floats, scaled, total
+from polars_poisson.core.blocks import BLOCK_ROWS, Block, Source
 from polars_poisson.core.parallel import Largest
 from polars_poisson.solver.climbing import (
     ROUGH,

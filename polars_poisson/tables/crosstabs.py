@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import (
     Names,
     as_names,
@@ -21,7 +21,7 @@ from polars_poisson.core.errors import DataError, UsageError, check_choice
 from polars_poisson.core.levels import labels
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount, Tally, check_cell_count, completed, levels_of
-from polars_poisson.data.groups import find_groups, group_ids
+from polars_poisson.data.keys import find_groups, group_ids
 from polars_poisson.data.sources import Partitions, as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
 from polars_poisson.io.inputs import Data, open_table

@@ -10,11 +10,11 @@ import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import Array, Scatter, floats
+from polars_poisson.core.arrays import Array, Scatter, floats
 from polars_poisson.core.columns import Names, as_names, output, require_columns, with_keys
 from polars_poisson.core.errors import DataError, UsageError, check_choice
 from polars_poisson.data.counting import Amount, Tally
-from polars_poisson.data.groups import group_ids
+from polars_poisson.data.keys import group_ids
 from polars_poisson.data.sources import as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
 from polars_poisson.io.inputs import Data

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import Names, output
 from polars_poisson.core.errors import DataError, UsageError, check_choice
 from polars_poisson.core.levels import check_paired, labels

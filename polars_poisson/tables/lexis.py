@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 
 
 class Scale(NamedTuple):

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.blocks import Array
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import Names, output
 from polars_poisson.core.levels import labels
 from polars_poisson.data.spec import Measure

@@ -7,13 +7,13 @@ import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import Array, floats
+from polars_poisson.core.arrays import Array, floats
 from polars_poisson.core.columns import Names, as_names, column, output, require_columns, with_keys
 from polars_poisson.core.errors import DataError, check_conf_level, check_per, suggestion
 from polars_poisson.core.levels import label, labels
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount, Tally, check_cell_count
-from polars_poisson.data.groups import group_ids
+from polars_poisson.data.keys import group_ids
 from polars_poisson.data.sources import as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
 from polars_poisson.io.inputs import Data

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import scipy
 
-from polars_poisson.core.blocks import Array, floats
+from polars_poisson.core.arrays import Array, floats
 from polars_poisson.core.columns import Names, as_names, column, output, with_keys
 from polars_poisson.core.errors import (
     DataError,
@@ -20,7 +20,7 @@ from polars_poisson.core.errors import (
 )
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount
-from polars_poisson.data.groups import find_groups
+from polars_poisson.data.keys import find_groups
 from polars_poisson.data.sources import as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
 from polars_poisson.io.inputs import Data

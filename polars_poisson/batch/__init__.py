@@ -1,1 +1,0 @@
-"""Job files, output folders and the command line."""

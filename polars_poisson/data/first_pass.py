@@ -1,0 +1,160 @@
+"""The first pass: validate, count, aggregate, and keep what fits in memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.blocks import BLOCK_ROWS
+from polars_poisson.core.errors import DataError, printable
+from polars_poisson.core.parallel import fold, merge, merge_all
+from polars_poisson.data.cells import as_cells, to_cells, would_shrink
+from polars_poisson.data.reader import Batch, Reader, join_batches
+from polars_poisson.data.rules import Failures
+from polars_poisson.data.sources import InMemory, Input, Partitions, Selection
+from polars_poisson.data.spec import Spec
+from polars_poisson.data.totals import Ends, LevelTotals, Totals, imprint, level_totals, row_totals
+
+MEMORY_BUDGET = 400_000_000
+
+
+@dataclass(frozen=True)
+class Pile:
+    """Batches held in memory. Past the budget they spill, and only level totals remain."""
+
+    exact: bool
+    budget: float
+    batches: tuple[Batch, ...] = ()
+    has_cells: bool = False
+    spilled: tuple[LevelTotals, ...] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(batch.block.nbytes for batch in self.batches)
+
+    def level_totals(self) -> tuple[LevelTotals, ...]:
+        return merge_all([self.spilled, *map(level_totals, self.batches)]) or ()
+
+    def spill(self) -> "Pile":
+        return Pile(self.exact, self.budget, spilled=self.level_totals())
+
+    def compacted(self) -> "Pile":
+        if not self.has_cells or len(self.batches) == 1:
+            return self
+        joined = join_batches([as_cells(batch, self.exact) for batch in self.batches])
+        return replace(self, batches=(to_cells(joined, self.exact),))
+
+    def __add__(self, other: "Pile") -> "Pile":
+        pile = replace(
+            self,
+            batches=self.batches + other.batches,
+            has_cells=self.has_cells or other.has_cells,
+            spilled=merge(self.spilled, other.spilled),
+        )
+        # Merging needs room of its own, so cells get a third of the budget.
+        if pile.spilled is not None or pile.nbytes > self.budget / (3 if pile.has_cells else 1):
+            return pile.spill()
+        lengths = [len(batch.block) for batch in pile.batches]
+        return pile.compacted() if sum(lengths) > 2 * lengths[0] + 8 * BLOCK_ROWS else pile
+
+
+@dataclass(frozen=True)
+class FirstPass:
+    read: int
+    dropped: Counter[str]
+    failures: Failures
+    ends: Ends | None = None
+    sums: Any = None
+    imprint: Array | None = None
+    row_bytes: int = 0
+    pile: Pile | None = field(default=None, repr=False)
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(*map(float, self.sums))
+
+    @property
+    def kept(self) -> int:
+        return self.read - self.dropped.total()
+
+    def __add__(self, other: "FirstPass") -> "FirstPass":
+        return FirstPass(
+            *(merge(getattr(self, f), getattr(other, f)) for f in self.__dataclass_fields__)
+        )
+
+
+def _first_pass_batch(
+    reader: Reader, spec: Spec, empty: Pile | None, may_change: bool, frame: pl.DataFrame
+) -> FirstPass:
+    batch, _, dropped, failures = reading = reader(frame)
+    if batch is None:
+        return FirstPass(frame.height, dropped, failures)
+    block = batch.block
+    sums = fold(partial(row_totals, spec.family != "quasipoisson"), block.split(2 * BLOCK_ROWS))
+    # One full batch of a scan is likely to be followed by many more.
+    horizon = len(block) * (8 if may_change and len(block) > 4 * BLOCK_ROWS else 1)
+    if shrinks := empty is not None and would_shrink(block, not spec.sums_suffice, horizon):
+        batch = to_cells(batch, not spec.sums_suffice)
+    pile = empty and replace(empty, batches=(batch,), has_cells=shrinks)
+    shape = len(batch.levels), len(batch.numbers)
+    mark = imprint(batch, *shape, reading.key_sums(spec, frame)) if may_change else None
+    return FirstPass(
+        frame.height, dropped, failures, Ends.of(block), sums, mark, block.nbytes, pile
+    )
+
+
+def _sums_only(kernel: Any, frame: pl.DataFrame) -> FirstPass:
+    """A worker sends cells, but never rows."""
+    found: FirstPass = kernel(frame)
+    return (
+        replace(found, pile=found.pile.spill())
+        if found.pile and not found.pile.has_cells
+        else found
+    )
+
+
+def _first_pass_each(kernels: Sequence[Any], frame: pl.DataFrame) -> tuple[FirstPass, ...]:
+    return tuple(kernel(frame) for kernel in kernels)
+
+
+def _concluded(found: FirstPass) -> FirstPass:
+    found.failures.raise_if_any()
+    if not found.kept:
+        why = dropped_text(found.dropped)
+        raise DataError(f"No rows are left: {why}." if found.read else "The data has no rows.")
+    pile = found.pile
+    return replace(
+        found, pile=pile and (pile.spill() if pile.nbytes > pile.budget else pile.compacted())
+    )
+
+
+def first_pass(source: Input, specs: Sequence[Spec], budget: float | None) -> list[FirstPass]:
+    """One pass for all the specs, which share the budget. Without one, no rows are kept."""
+    readers, resident = (
+        [Reader(spec, source.schema) for spec in specs],
+        isinstance(source, InMemory),
+    )
+    kernels = []
+    for spec, reader in zip(specs, readers, strict=True):
+        empty = (
+            None
+            if budget is None
+            else Pile(not spec.sums_suffice, np.inf if resident else budget / len(specs))
+        )
+        kernel = partial(_first_pass_batch, reader, spec, empty, not resident)
+        kernels.append(partial(_sums_only, kernel) if isinstance(source, Partitions) else kernel)
+    names = dict.fromkeys(name for reader in readers for name in reader.selection.names)
+    selection = Selection(
+        tuple(names),
+        {name: e for reader in readers for name, e in reader.selection.computed.items()},
+    )
+    return list(map(_concluded, source.fold(selection, partial(_first_pass_each, kernels))))
+
+
+def dropped_text(dropped: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} with {printable(reason)}" for reason, count in dropped.items())

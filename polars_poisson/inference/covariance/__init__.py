@@ -1,0 +1,1 @@
+"""Covariances as bread, meat, bread. The unit is always the row, never the cell."""

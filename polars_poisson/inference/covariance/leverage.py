@@ -1,0 +1,92 @@
+"""Leverage: a row's weight times x'(X'WX)^-1 x."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from polars_poisson.core.arrays import Array
+from polars_poisson.data.dataset import Dataset
+from polars_poisson.solver.linalg import independent, inverse
+from polars_poisson.solver.products import Form, Products
+from polars_poisson.solver.solution import Predictor, Solution
+from polars_poisson.solver.systems.absorbed import gather, poisson_weights
+from polars_poisson.solver.systems.level_system import Effort, LevelSystem
+
+# Above this a row counts as fitted exactly.
+EXACT_FIT = 1 - 1e-8
+MAX_SIDE_LEVELS = 3_000
+_MAX_TABLE = 50_000_000
+
+
+@dataclass(frozen=True)
+class _Effects:
+    """The absorbed factors' share, by blockwise inversion around the lead factor."""
+
+    lead: int
+    others: list[int]
+    starts: list[int]
+    own: Array
+    by_lead: Array
+    covariance: Array
+
+    def __call__(self, products: Products) -> Array:
+        lead = products.levels[self.lead]
+        sides = [
+            products.levels[k] + start for k, start in zip(self.others, self.starts, strict=True)
+        ]
+        result: Array = self.own.take(lead)
+        for side in sides:
+            result += (
+                sum(self.covariance[side, other] for other in sides) - 2 * self.by_lead[lead, side]
+            )
+        return result
+
+
+def _effects(solution: Solution, dataset: Dataset) -> _Effects | None:
+    count = solution.count
+    *sides, lead = sorted(
+        count.design.layout.sizes[factor] for factor in count.design.layout.absorbed
+    )
+    if sum(sides) > MAX_SIDE_LEVELS or sum(sides) * lead > _MAX_TABLE:
+        return None
+    weigh = partial(poisson_weights, count, None)
+    system = LevelSystem(gather(dataset.source()), count.design, count.free[:0], weigh, Effort())
+    reduced = system.effects_only
+    means = reduced.lead_links.toarray() * system.reciprocal[:, None]
+    within = np.diag(reduced.totals) - reduced.lead_links.T @ means
+    for (i, j), table in reduced.between.items():
+        block = table if isinstance(table, np.ndarray) else table.toarray()
+        within[reduced.parts[i], reduced.parts[j]] += block
+        within[reduced.parts[j], reduced.parts[i]] += block.T
+    keep = independent(within, 1e-10 * reduced.totals + 1e-200)
+    covariance = np.zeros_like(within)
+    covariance[np.ix_(keep, keep)] = inverse(within[np.ix_(keep, keep)])
+    by_lead = means @ covariance
+    own = system.reciprocal + np.vecdot(by_lead, means)
+    starts = [part.start for part in reduced.parts[1:]]
+    return _Effects(system.lead, system.others, starts, own, by_lead, covariance)
+
+
+@dataclass(frozen=True)
+class Leverage:
+    form: Form
+    effects: _Effects | None = None
+
+    @classmethod
+    def of(
+        cls, solution: Solution, predictor: Predictor, dataset: Dataset | None
+    ) -> "Leverage | None":
+        """For products of `predictor`'s design. None where leverage is undefined or too costly."""
+        if len(solution.predictors) > 1:
+            return None
+        form = Form.of(predictor.design, predictor.free, inverse(solution.information))
+        if not predictor.design.layout.absorbed:
+            return cls(form)
+        effects = dataset and _effects(solution, dataset)
+        return cls(form, effects) if effects else None
+
+    def __call__(self, products: Products) -> Array:
+        """x'(X'WX)^-1 x for every row."""
+        spread = products.quadratic(self.form)
+        return spread if self.effects is None else spread + self.effects(products)

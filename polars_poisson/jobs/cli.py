@@ -1,0 +1,242 @@
+"""The command line. The work is imported only once a command runs, so that help is quick."""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from polars_poisson.core.errors import FormulaError, PoissonError, UsageError, printable
+
+app = typer.Typer(
+    help="Poisson regression, rates and contingency tables.\n\n"
+    "Exit status: 0 on success, 1 for a data or fit failure, 2 for a wrong call.",
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+def _text(description: str, metavar: str) -> Any:
+    return Option(help=description, metavar=metavar)
+
+
+Source = Annotated[
+    str,
+    Argument(
+        metavar="INPUT",
+        help="A file, glob, folder or URL: Parquet, Delta, text, xlsx, Stata, SPSS or SAS.",
+    ),
+]
+Folder = Annotated[str | None, _text("Write the outputs here, all together or not at all.", "DIR")]
+Freq = Annotated[str | None, _text("How many identical rows each row stands for.", "COL")]
+Scheduler = Annotated[
+    str | None, _text("Have the workers of this Dask scheduler read the files.", "ADDRESS")
+]
+
+
+def _reading(
+    separator: Annotated[
+        str | None, _text("CSV: the separator, if it is not detected.", "CHAR")
+    ] = None,
+    decimal: Annotated[str | None, _text("CSV: the decimal mark, . or ,", "MARK")] = None,
+    encoding: Annotated[str | None, _text("CSV: the encoding, if not UTF-8.", "NAME")] = None,
+    na: Annotated[
+        list[str] | None,
+        _text("CSV: a word for a missing value, in place of NA. Repeatable.", "WORD"),
+    ] = None,
+    text: Annotated[
+        list[str] | None, _text("CSV: a column to keep as text. Repeatable.", "COL")
+    ] = None,
+    date_format: Annotated[
+        str | None, _text("CSV: the form of dates, such as %d/%m/%Y.", "FORM")
+    ] = None,
+    case: Annotated[
+        str | None, _text("CSV: keep, or lower, labels that differ only in case.", "keep|lower")
+    ] = None,
+    skip_rows: Annotated[
+        int | None, _text("CSV: the number of rows above the header.", "N")
+    ] = None,
+    sheet: Annotated[str | None, _text("xlsx: the sheet to read.", "NAME")] = None,
+    totals: Annotated[
+        str | None, _text("Rows that may be totals are data, or are not.", "keep|drop")
+    ] = None,
+) -> None:
+    """The options of every command that reads a file."""
+
+
+def _reads_files(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the reading options to a command, which gets those that were given as `reading`."""
+    own, shared = inspect.signature(command), inspect.signature(_reading).parameters
+
+    @wraps(command)
+    def with_options(**arguments: Any) -> None:
+        given = {name: value for name in shared if (value := arguments.pop(name)) not in (None, [])}
+        command(reading=given, **arguments)
+
+    parameters = [
+        p.replace(kind=p.KEYWORD_ONLY)
+        for p in (*own.parameters.values(), *shared.values())
+        if p.name != "reading"
+    ]
+    with_options.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {p.name: p.annotation for p in parameters}
+    return with_options
+
+
+def _pairs(option: str, items: list[str] | None) -> dict[str, str]:
+    if not all("=" in item for item in items or ()):
+        raise UsageError(f"--{option} takes COL=VALUE.")
+    return {name: value for name, _, value in (item.partition("=") for item in items or ())}
+
+
+@app.command()
+@_reads_files
+def fit(
+    reading: dict[str, Any],
+    source: Source,
+    formula: Annotated[
+        str, Argument(metavar="FORMULA", help="As in R, such as 'claims ~ age * region'.")
+    ],
+    exposure: Annotated[str | None, _text("Time at risk, or population.", "COL")] = None,
+    weights: Annotated[str | None, _text("Prior weights.", "COL")] = None,
+    freq: Freq = None,
+    family: Annotated[str, _text("poisson, quasipoisson, negbin or zip.", "NAME")] = "poisson",
+    zero: Annotated[
+        str | None, _text("The zero part of a zip model, such as '~ age'.", "FORMULA")
+    ] = None,
+    vcov: Annotated[str, _text("model, or HC0 to HC3.", "KIND")] = "model",
+    cluster: Annotated[
+        list[str] | None, _text("Cluster the errors on this column, or on a:b. Repeatable.", "COL")
+    ] = None,
+    reference: Annotated[
+        list[str] | None, _text("A factor's first level, or `largest`. Repeatable.", "COL=LEVEL")
+    ] = None,
+    levels: Annotated[
+        list[str] | None, _text("The order of a factor's levels. Repeatable.", "COL=A,B,C")
+    ] = None,
+    by: Annotated[list[str] | None, _text("Fit a model for each group. Repeatable.", "COL")] = None,
+    out: Folder = None,
+    report: Annotated[bool, Option("--report", help="Also write report.html.")] = False,
+    augment: Annotated[bool, Option("--augment", help="Also write augment.parquet.")] = False,
+    scheduler: Scheduler = None,
+    memory_budget: Annotated[
+        int | None, _text("The most bytes of the input to keep in memory.", "BYTES")
+    ] = None,
+) -> None:
+    """Fit a model and print its summary.
+
+    With --out, write tidy.parquet, glance.parquet and model.json.
+    """
+    from polars_poisson.jobs.commands import fit_command
+
+    options: dict[str, Any] = {
+        "exposure": exposure,
+        "weights": weights,
+        "freq": freq,
+        "family": family,
+        "zero": zero,
+        "vcov": vcov,
+    }
+    options |= {
+        "cluster": cluster or (),
+        "by": by or (),
+        "reference": "largest" if reference == ["largest"] else _pairs("reference", reference),
+        "levels": {name: order.split(",") for name, order in _pairs("levels", levels).items()},
+    }
+    options |= {} if memory_budget is None else {"memory_budget": memory_budget}
+    print(
+        fit_command(
+            source,
+            formula,
+            options,
+            reading,
+            out=out,
+            report=report,
+            augment=augment,
+            scheduler=scheduler,
+        )
+    )
+
+
+@app.command()
+@_reads_files
+def xtab(
+    reading: dict[str, Any],
+    source: Source,
+    keys: Annotated[list[str], Argument(metavar="KEY...", help="The columns to count by.")],
+    sum: Annotated[list[str] | None, _text("Also total this column. Repeatable.", "COL")] = None,
+    freq: Freq = None,
+    name: Annotated[str, _text("The name of the column of counts.", "NAME")] = "n",
+    complete: Annotated[bool, Option(help="Include combinations that have no rows.")] = True,
+    out: Folder = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Count rows by one or more columns.
+
+    With --out, write cells.parquet; for two keys, also table.parquet and test.parquet.
+    """
+    from polars_poisson.jobs.commands import xtab_command
+
+    options = {"sum": sum or (), "freq": freq, "name": name, "complete": complete}
+    print(xtab_command(source, keys, options, reading, out=out, scheduler=scheduler))
+
+
+@app.command()
+@_reads_files
+def predict(
+    reading: dict[str, Any],
+    model: Annotated[str, Argument(metavar="MODEL", help="A model.json.")],
+    source: Source,
+    out: Annotated[str, _text("A .parquet, .arrow or .csv file.", "FILE")],
+    type: Annotated[str, _text("count, rate, link or zero.", "T")] = "count",
+    per: Annotated[float, _text("Rates are per this many units of exposure.", "N")] = 1,
+    conf_level: Annotated[
+        float | None, _text("Add limits at this level, such as 0.95.", "LEVEL")
+    ] = None,
+    name: Annotated[str, _text("The name of the new column.", "NAME")] = "fitted",
+    unseen: Annotated[str, _text("What a new level gives.", "raise|null")] = "raise",
+) -> None:
+    """Add a saved model's prediction to every row."""
+    from polars_poisson.jobs.commands import predict_command
+
+    options = {"type": type, "per": per, "conf_level": conf_level, "name": name, "unseen": unseen}
+    predict_command(model, source, options, reading, out=out)
+
+
+@app.command()
+def run(
+    job: Annotated[Path, Argument(metavar="JOB.toml", help="The job file.")], out: Folder = None
+) -> None:
+    """Run a job file: tables, models, comparisons, scores and a report."""
+    from polars_poisson.jobs.running import run_job
+
+    result = run_job(job, out)
+    for name, model in result.fits.items():
+        print(f"[{name}] {model!r}\n")
+    print(printable(f"Wrote {len(result.files)} files to {result.out}"))
+    for path in result.files:
+        if str(path).endswith(".html"):
+            print(printable(f"Report: {path}"))
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"{kind}: " + "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
+        try:
+            app(prog_name="polars-poisson", windows_expand_args=False)
+        except (PoissonError, OSError, MemoryError) as error:
+            _say("Error", str(error) or "There is not enough memory.")
+            sys.exit(2 if isinstance(error, FormulaError | UsageError) else 1)

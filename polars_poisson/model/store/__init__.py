@@ -1,0 +1,1 @@
+"""Saved models: their records, writing, reading and migration."""

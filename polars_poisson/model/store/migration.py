@@ -1,0 +1,83 @@
+"""Older saved models, as the records of today's format. Each step goes up one version."""
+
+from typing import Any
+
+import numpy as np
+
+from polars_poisson.core.arrays import Array
+from polars_poisson.formula.syntax import COMPARISONS, Node, parse_expression
+
+Json = dict[str, Any]
+
+
+def upgraded(model: Json, version: int) -> Json:
+    for step in _STEPS[version - 1 :]:
+        step(model)
+    return model
+
+
+def _from_version_1(model: Json) -> None:
+    """Arrays were flat lists, scores were ranks, and rays had fixed tolerances."""
+    spec = model["spec"]
+    for role, text in spec["measures"].items():
+        if (node := parse_expression(text)).kind != "name":
+            spec["measures"][role] = _with_casts(node).text
+    for variable in spec["variables"]:
+        variable["source"] = _compared_in_float64(parse_expression(variable["source"])).text
+    for fit in (*model["singles"].values(), *model["stacks"]):
+        for variable, learnt in zip(spec["variables"], fit["learnt"], strict=True):
+            if variable["kind"] == "score":
+                learnt["scores"] = np.arange(len(learnt["levels"])) + 1.0
+        for name in ("level_exposure", "level_events"):
+            fit[name] = list(map(_array, fit[name]))
+        own = fit["covariance"]
+        floor = _array(own.pop("floor"))
+        own |= {name: _array(own[name]) for name in ("matrix", "information")}
+        noise = None if floor is None else np.zeros(len(fit.get("members", [0])))
+        own |= {"noise": noise, "exact": floor, "cluster_counts": []}
+    for fit in model["singles"].values():
+        for predictor, part in zip(fit["predictors"], spec["parts"], strict=True):
+            _predictor_from_version_1(predictor, absorbed=bool(part["absorbed"]))
+    for stack in model["stacks"]:
+        stack |= {name: _array(stack[name]) for name in ("coefficients", "owns", "present")}
+        stack["statistics"] = {name: _array(own) for name, own in stack["statistics"].items()}
+
+
+def _predictor_from_version_1(predictor: Json, *, absorbed: bool) -> None:
+    def ray(vector: Any, share: float) -> Json | None:
+        noise, share = (1e-7, 1e-7) if absorbed else (0.0, share)
+        return vector and {"vector": _array(vector), "noise": noise, "share": share}
+
+    predictor |= {name: _array(predictor[name]) for name in ("coefficients", "derived")}
+    predictor |= {name: ray(predictor[name], 1e-8) for name in ("alias_probe", "limit_probe")}
+    predictor["directions"] = [ray(vector, 1e-10) for vector in predictor["directions"]]
+
+
+def _array(values: Any) -> Array | None:
+    return None if values is None else np.array(values, float)
+
+
+def _with_casts(node: Node) -> Node:
+    """Every column of an expression was cast to Float64, text and durations too."""
+    if node.kind == "name":
+        return _as_float64(node)
+    return Node(node.kind, node.value, tuple(map(_with_casts, node.args)), node.operators)
+
+
+def _as_float64(node: Node) -> Node:
+    if node.kind == "keyword":
+        return Node("keyword", node.value, (_as_float64(node.args[0]),))
+    return Node("call", "as.numeric", (node,))
+
+
+def _compared_in_float64(node: Node) -> Node:
+    """The coefficients belong to the bands as they were, in which a Float32 0.7 is below 0.7."""
+    args = list(map(_compared_in_float64, node.args))
+    is_cut = node.kind == "call" and node.value == "cut"
+    has_constant = any(not any(arg.names()) and arg.kind != "text" for arg in args)
+    if is_cut or (set(node.operators) & set(COMPARISONS) and has_constant):
+        args = [_as_float64(arg) if any(arg.names()) else arg for arg in args]
+    return Node(node.kind, node.value, tuple(args), node.operators)
+
+
+_STEPS = [_from_version_1]

@@ -1,0 +1,137 @@
+"""The layout of a saved model. A change here needs a new `VERSION` and a migration."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from polars_poisson.model.store.packing import Packed
+
+FORMAT = "polars_poisson model"
+VERSION = 2
+
+Vector = list[float]
+
+
+class Record(BaseModel):
+    # JSON has no NaN or infinity, so they are written as text.
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
+
+
+class SavedVariable(Record):
+    name: str
+    kind: Literal["factor", "number", "score", "scale", "poly", "ns"]
+    source: str
+    degree: int
+
+
+class SavedPart(Record):
+    terms: list[list[int]]
+    intercept: bool
+    absorbed: list[int]
+
+
+class SavedSpec(Record):
+    """`response`, `offsets` and `measures` are in the syntax of formulas."""
+
+    formula: str
+    zero: str | None
+    family: Literal["poisson", "quasipoisson", "negbin", "zip"]
+    response: str
+    offsets: list[str]
+    measures: dict[Literal["exposure", "weights", "freq"], str]
+    variables: list[SavedVariable]
+    parts: list[SavedPart]
+    is_table: bool = False
+    left_out: str = ""
+
+
+class SavedRecipe(Record):
+    """Pairs of a name and its SQL, in order, and the options for reading files."""
+
+    columns: list[tuple[str, str]] = []
+    reading: dict[str, str | int | list[str]] = {}
+
+
+class SavedLearnt(Record):
+    levels: list[str] | None = None
+    scores: Packed | None = None
+    knots: Vector | None = None
+    centres: Vector | None = None
+    norms: Vector | None = None
+    centre: float | None = None
+
+
+class SavedRay(Record):
+    vector: Packed
+    noise: float
+    share: float
+
+
+class SavedPredictor(Record):
+    coefficients: Packed
+    free: list[int]
+    aliased: list[int]
+    separated: list[int]
+    rank: int
+    derived_at: list[int]
+    derived: Packed
+    directions: list[SavedRay]
+    alias_probe: SavedRay | None
+    limit_probe: SavedRay | None
+
+
+class SavedCovariance(Record):
+    """The model's own `matrix` is left out: it follows from the information, which is sparse."""
+
+    kind: str
+    cluster: list[str]
+    cluster_counts: list[int]
+    information: Packed
+    matrix: Packed | None
+    noise: Packed | None
+    exact: Packed | None
+
+
+class SavedFit(Record):
+    learnt: list[SavedLearnt]
+    level_exposure: list[Packed]
+    level_events: list[Packed]
+    covariance: SavedCovariance
+
+
+class SavedSingle(SavedFit):
+    predictors: list[SavedPredictor]
+    statistics: dict[str, bool | float]
+    dropped: dict[str, int]
+    rank_is_bound: bool
+    error_ratio: float = float("nan")
+
+
+class SavedStack(SavedFit):
+    """Arrays have a leading axis over the members."""
+
+    members: list[int]
+    coefficients: Packed
+    owns: Packed
+    present: Packed
+    statistics: dict[str, Packed]
+
+
+class SavedKey(Record):
+    """Dates and times are kept as their whole numbers; `parameters` complete the type."""
+
+    name: str
+    dtype: str
+    parameters: list[list[str] | str | int | None]
+    values: list[str | None]
+
+
+class SavedModel(Record):
+    """Without `keys` there is one fit, `singles[0]`."""
+
+    spec: SavedSpec
+    recipe: SavedRecipe = SavedRecipe()
+    keys: list[SavedKey]
+    singles: dict[int, SavedSingle]
+    stacks: list[SavedStack]
+    failures: dict[int, str]

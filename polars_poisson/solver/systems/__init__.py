@@ -1,0 +1,1 @@
+"""The normal equations of a step: dense, with absorbed factors, or for a stack of groups."""

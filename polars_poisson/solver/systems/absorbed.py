@@ -1,0 +1,345 @@
+"""Poisson models with absorbed factors: the same Newton loop, with a step from `LevelSystem`.
+
+The design's first column is the constant. It helps to condition the others, and is never free.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polars_poisson.core.arrays import Array, Scatter, floats, look_up, scaled, total
+from polars_poisson.core.blocks import BLOCK_ROWS, Block, Resident, Source, join_blocks
+from polars_poisson.core.parallel import Largest, each, fold, listed
+from polars_poisson.solver.design import Design, Layout
+from polars_poisson.solver.families import POISSON, count_mean
+from polars_poisson.solver.linalg import independent, remainders, without_noise
+from polars_poisson.solver.newton import Point, Precision, maximise
+from polars_poisson.solver.products import Products, Ray, assemble
+from polars_poisson.solver.rank import Rows, span
+from polars_poisson.solver.solution import Predictor, Solution
+from polars_poisson.solver.systems.level_graph import Connections, connections
+from polars_poisson.solver.systems.level_system import WITHIN_FLOOR, Effort, LevelSystem, Weigh
+
+_TIGHT = 1e-10
+_TRUSTED_STEPS = 5
+# Directions come from an iterative solve, and are of unit size.
+_RAY_NOISE = 1e-7
+
+
+def _ray(vector: Array) -> Ray:
+    return Ray(vector, _RAY_NOISE, _RAY_NOISE)
+
+
+def gather(source: Source) -> Block:
+    """All rows as one block: the inner solves read them too often to stream."""
+    block = join_blocks(source.reduce(listed, 2**62))
+    return replace(block, codes=tuple(code.astype(np.int32, copy=False) for code in block.codes))
+
+
+def _per_row(block: Block, design: Design, function: Any) -> Array:
+    return np.concatenate(each(lambda part: function(Products(design, part)), block.split()))
+
+
+def poisson_weights(predictor: Predictor, move: Array | None, products: Products) -> Any:
+    terms = POISSON.terms(products.block, [predictor.fitted(products, move)])
+    return terms.curvatures[0], terms.scores[0], (terms.loss, terms.pearson)
+
+
+class _Objective:
+    """Positions are full vectors in solver coordinates: columns, then effects."""
+
+    def __init__(self, block: Block, predictor: Predictor, effort: Effort) -> None:
+        self.block, self.predictor, self.effort = block, predictor, effort
+        self.plain = Design(predictor.design.layout)
+        self.tolerance, self.steps = 3e-2, 0
+        self.direction: Array | None = None
+
+    def __call__(self, position: Array, ceiling: Any) -> Point:
+        predictor, design = self.predictor, self.predictor.design
+        weigh = partial(poisson_weights, predictor, position)
+        system = LevelSystem(self.block, design, predictor.free, weigh, self.effort)
+        loss, pearson = system.extra
+        if not (loss <= ceiling and np.isfinite(loss)):
+            return Point(loss, position)
+        step, solved = system.with_columns.solve(system.right, self.tolerance)
+        self.steps += 1
+        if self.steps > _TRUSTED_STEPS or self.effort.explicit:
+            change = self._watched(design.to_model(step), design.to_model(position))
+        else:  # A bound will do, with a column's extent put at four times its typical size.
+            typical = np.sqrt(system.gram.diagonal() / system.gram[0, 0])
+            change = 4 * np.abs(step[: len(typical)]) @ typical
+            change += sum(np.abs(step[effects]).max() for effects in design.layout.effects)
+        # Early steps need little accuracy. One that will not shrink may be a separating one.
+        early = float(np.clip(change / 30, 1e-3, 3e-2))
+        self.tolerance = 1e-6 if self.steps > _TRUSTED_STEPS else early
+        return Point(
+            loss=loss,
+            step=step,
+            decrement=abs(system.right @ step) if solved else np.inf,
+            change=change if solved else max(change, 1e-3),
+            weight=system.totals[0].sum(),
+            pearson=pearson,
+            information=system,
+            halt=self.direction is not None,
+        )
+
+    def _watched(self, move: Array, position: Array) -> float:
+        """How far a step moves the rows. Moves that mostly lower rows without events are tested."""
+        fall, rise = fold(partial(_movement, self.plain, move), self.block.split()).value
+        if fall > 0.3 and rise < fall / 100:
+            self.direction = self._separating(move / fall, 10 * rise / fall + 1e-9, rounds=1)
+        if fall > 0.3 and self.direction is None and self.steps >= 8 and self.steps % 4 == 0:
+            # Rows that vanish at very different rates spoil the steps, but not the path so far.
+            self.direction = self._separating(position / self.steps, 0, rounds=20)
+        return float(max(fall, rise))
+
+    def _separating(self, direction: Array, margin: float, rounds: int) -> Array | None:
+        """Make a direction zero on the rows that it does not lower, and see what is left."""
+        block, plain = self.block, self.plain
+        along = _per_row(block, plain, partial(Products.predict, coefficients=direction))
+        falling = (along < -margin) & (block.y == 0)
+        for _ in range(rounds):
+            others = block.take(np.flatnonzero(~falling))
+            direction = _unfelt(others, self.predictor, direction, self.effort)
+            along = _per_row(block, plain, partial(Products.predict, coefficients=direction))
+            signs = _per_row(block, plain, partial(Products.signs, ray=_ray(direction)))
+            if along.min() > -0.01 or signs[~falling].any():
+                return None
+            if signs.max() <= 0:
+                return direction
+            falling &= signs < 0
+        return None
+
+
+def _movement(design: Design, move: Array, block: Block) -> Largest:
+    """The most that a row without events falls, and the most that any row moves otherwise."""
+    change = Products(design, block).predict(move)
+    eventful = (change * (block.y > 0)).min()
+    return Largest(np.array([-change.min(), max(change.max(), -eventful)]))
+
+
+def _unit_weights(vector: Array, products: Products) -> Any:
+    return np.ones(len(products.block)), products.predict(vector), None
+
+
+def _unfelt(block: Block, predictor: Predictor, vector: Array, effort: Effort) -> Array:
+    """The part of a vector of coefficients that the block's rows do not feel."""
+    for _ in range(2):
+        weigh: Weigh = partial(_unit_weights, vector)
+        system = LevelSystem(block, predictor.design, predictor.free, weigh, effort)
+        felt = system.with_columns.solve(system.right, 1e-7)[0]
+        vector = vector - predictor.design.to_model(felt)
+    return vector
+
+
+class _Within(NamedTuple):
+    """Columns with the factors removed. `keep` marks those that are left with anything."""
+
+    design: Design
+    gram: Array
+    keep: Array
+    null: Array
+    extra: Any
+
+
+def _within(system: LevelSystem, weigh: Weigh) -> _Within:
+    design, free, reduced = system.design, system.free, system.effects_only
+    tolerance = _TIGHT if system.effort.explicit or len(system.block) < 100_000 else 1e-7
+    solve = partial(reduced.solve, tolerance=tolerance)
+    if system.effort.explicit and len(free):
+        solve(system.level_sums(0))  # Fill the shared caches before the threads start.
+    means = each(lambda position: solve(system.level_sums(position))[0], range(len(free)))
+    residuals = design.spread(np.eye(len(free)), free) - np.reshape(
+        means, (-1, design.layout.length)
+    )
+    design = design.deriving(free, residuals)
+
+    def kernel(part: Block) -> tuple[Any, Any]:
+        products = Products(design, part)
+        weights, _, extra = weigh(products)
+        return products.cross(products, weights), extra
+
+    tables, extra = fold(kernel, system.block.split(design.block_rows))
+    gram = assemble(tables, design)[np.ix_(free, free)]
+    lengths = system.gram.diagonal()[free]
+    keep = independent(gram, WITHIN_FLOOR * lengths)
+    null = without_noise(remainders(gram, keep), np.sqrt(lengths))
+    null = design.to_model(design.spread(null, free))
+    return _Within(design, gram[np.ix_(keep, keep)], keep, null, extra)
+
+
+def dependent_columns(source: Source, design: Design) -> tuple[Array, Array]:
+    """The columns that earlier ones and any absorbed factors determine, and their null vectors."""
+    found = span(source, design.narrow, np.arange(design.layout.width), Rows())
+    if not design.layout.absorbed:
+        return found.dependent, found.null
+    unit, free = partial(_unit_weights, np.zeros(design.layout.length)), found.free[1:]
+    _, _, keep, null, _ = _within(
+        LevelSystem(gather(source), found.design, free, unit, Effort()), unit
+    )
+    absorbed, settled = free[~keep], found.null.copy()
+    for column, vector in zip(absorbed, null, strict=True):
+        settled -= settled[:, column, None] * vector
+    return np.r_[found.dependent, absorbed], np.concatenate([settled, null])
+
+
+def _level_sums(layout: Layout, k: int, amount: Callable[[Block], Array], block: Block) -> Array:
+    factor, size = layout.absorbed[k], layout.sizes[layout.absorbed[k]]
+    parts = block.split(max(4 * BLOCK_ROWS, 4 * size))
+    return fold(lambda part: Scatter(part.codes[factor], size)(amount(part)), parts)
+
+
+def _swept(block: Block, predictor: Predictor, events: list[Array]) -> Predictor:
+    """A start: each factor in turn matches its levels' events, which has a closed form."""
+    layout, coefficients = predictor.design.layout, predictor.coefficients.copy()
+
+    def expected(products: Products) -> Array:
+        part = products.block
+        return scaled(count_mean(products.predict(coefficients), part.exposure), part.mass)
+
+    means = Block(block.codes, (), _per_row(block, Design(layout), expected))
+    # The factor with most levels goes last, as its effects are the most moved by the others'.
+    *earlier, last = np.argsort(list(map(len, events))).tolist()
+    for k in (*earlier, last):
+        totals = _level_sums(layout, k, attrgetter("y"), means)
+        ratio = np.divide(events[k], totals, out=np.ones(len(totals)), where=events[k] > 0)
+        coefficients[layout.effects[k]] += np.log(ratio)
+        if k != last:
+            each(partial(_rescale, ratio, layout.absorbed[k]), means.split())
+    return replace(predictor, coefficients=coefficients)
+
+
+def _rescale(ratio: Array, factor: int, means: Block) -> None:
+    np.multiply(means.y, look_up(ratio, means.codes[factor]), out=means.y)
+
+
+def _connections(design: Design, block: Block, used: int) -> Connections:
+    layout = design.layout
+    codes = [block.codes[factor] for factor in layout.absorbed]
+    return connections(codes, [layout.sizes[factor] for factor in layout.absorbed], used)
+
+
+def solve_absorbed(
+    source: Source, design: Design, columns: Array, precision: Precision, start: Array | None = None
+) -> Solution:
+    """Fit `columns` beside the factors. `start` holds the values of the other columns."""
+    everything, effort, plain = gather(source), Effort(), design.narrow
+    columns = np.union1d([0], columns).astype(np.intp)
+    sample = Resident([everything]).sample(32_768)
+    found = span(sample, plain, columns, Rows()) if sample else None
+    if found is None or len(found.dependent):
+        found = span(Resident([everything]), plain, columns, Rows())
+    predictor = Predictor.of(found.design, found.free[1:])
+    if start is not None:
+        predictor = replace(predictor, coefficients=start)
+    # The last sums are taken again after the last step, which may therefore be longer.
+    precision = replace(precision, change=30 * precision.change)
+    block, iterations = everything, 0
+    directions: tuple[Ray, ...] = ()
+    factors = range(len(plain.layout.absorbed))
+    events = [
+        _level_sums(plain.layout, k, lambda part: scaled(part.y, part.mass), block) for k in factors
+    ]
+    direction: Array | None = np.concatenate(
+        [np.zeros(plain.layout.width), *(-floats(own == 0) for own in events)]
+    )
+    while direction is not None:
+        if direction.any():
+            directions += (_ray(direction),)
+            signs = _per_row(block, plain, partial(Products.signs, ray=_ray(direction)))
+            block = block.take(np.flatnonzero(signs == 0))
+        objective = _Objective(block, predictor := _swept(block, predictor, events), effort)
+        ascent = maximise(objective, np.zeros(plain.layout.length), precision)
+        moved = predictor.coefficients + predictor.design.to_model(ascent.position)
+        predictor, direction = replace(predictor, coefficients=moved), objective.direction
+        iterations += int(ascent.iterations)
+    point = ascent.point
+    loss = max(float(point.loss - (point.decrement if ascent.converged else 0)), 0.0)
+    solution = Solution(
+        POISSON,
+        (predictor,),
+        np.zeros((0, 0)),
+        loss,
+        loss,
+        point.pearson,
+        ascent.converged,
+        iterations,
+    )
+    if point.information is None:
+        return solution
+    predictor = replace(predictor, aliased=found.dependent, directions=directions)
+    return _identified(replace(solution, predictors=(predictor,)), everything, point.information)
+
+
+def _identified(solution: Solution, everything: Block, system: LevelSystem) -> Solution:
+    """Settle the rank and the status of each column, now that the separated rows are known."""
+    predictor, block, effort = solution.count, system.block, system.effort
+    free, layout, directions = predictor.free, predictor.design.layout, predictor.directions
+    weigh = partial(poisson_weights, replace(predictor, directions=()), None)
+    design, information, keep, null, (_, pearson) = _within(system, weigh)
+    spanned, separated = keep, free[:0]
+    if directions and not keep.all():
+        unit: Weigh = partial(_unit_weights, np.zeros(layout.length))
+        spanned = _within(LevelSystem(everything, predictor.design, free, unit, effort), unit).keep
+        felt = null[spanned[~keep]][:, free] * np.sqrt(system.gram.diagonal()[free] + 1e-300)
+        felt = np.abs(felt) > 1e-6 * np.abs(felt).max(axis=1, keepdims=True)
+        separated = free[spanned & (felt.any(axis=0) | ~keep)]
+    coefficients = predictor.coefficients.copy()
+    for column, vector in zip(free[~keep][::-1], null[::-1], strict=True):
+        coefficients -= coefficients[column] * vector
+    rows = [(everything, layout.length - layout.width)]
+    rows += [(block, sum(map(np.count_nonzero, system.totals)))] * bool(directions)
+    graphs = each(lambda own: _connections(design, *own), rows)
+    graph, kept_graph = graphs[0], graphs[-1]
+    _anchor(coefficients, design, kept_graph, system.totals)
+    aliased = np.union1d(predictor.aliased, free[~spanned])
+    probe = None
+    if len(layout.absorbed) == 2 and keep.all() and not len(aliased):
+        if not kept_graph.is_connected:  # Each connected set has a constant of its own.
+            shifts = np.random.default_rng(0).uniform(1, 2, layout.length)
+            first, second = (shifts[sets] for sets in kept_graph.sets[0])
+            probe = np.r_[np.zeros(layout.width), first - 1.5, 1.5 - second]
+    elif not (kept_graph.is_connected and keep.all()) or len(aliased):
+        generic = np.random.default_rng(0).uniform(1, 2, layout.length)
+        lengths = np.sqrt(system.gram.diagonal() / system.gram[0, 0])
+        generic[: layout.width] /= np.where(lengths > 0, lengths, 1.0)
+        generic[: layout.width] *= np.isin(np.arange(layout.width), np.r_[aliased, free[~keep]])
+        probe = _unfelt(block, replace(predictor, free=free[keep]), generic, effort)
+    predictor = Predictor(
+        design=design,
+        free=free[keep],
+        coefficients=coefficients,
+        rank=graph.rank + int(total(spanned)),
+        aliased=aliased,
+        separated=separated,
+        directions=directions,
+        limit_probe=None if probe is None else _ray(probe),
+    )
+    return replace(
+        solution,
+        predictors=(predictor,),
+        information=information,
+        pearson=pearson,
+        rank_is_bound=graph.is_bound,
+        effects_rank=kept_graph.rank,
+    )
+
+
+def _anchor(
+    coefficients: Array, design: Design, graph: Connections, totals: tuple[Array, ...]
+) -> None:
+    """As with dummies: each later factor's first level, per connected set, has no effect."""
+    first, *later = design.layout.effects
+    coefficients[first] += coefficients[0]
+    coefficients[0] = 0
+    for effects, weights, (first_sets, sets) in zip(later, totals[1:], graph.sets, strict=True):
+        shift = np.zeros(len(first_sets) + len(sets))
+        used = np.flatnonzero(weights > 0)
+        labels, earliest = np.unique(sets[used], return_index=True)
+        shift[labels] = coefficients[effects][used[earliest]]
+        coefficients[effects] -= shift[sets]
+        coefficients[first] += shift[first_sets]

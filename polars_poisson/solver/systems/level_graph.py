@@ -1,0 +1,76 @@
+"""How the levels of absorbed factors are connected, and what that means for the rank."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from polars_poisson.core.arrays import Array
+from polars_poisson.solver.linalg import independent
+
+_EXACT_RANK_LEVELS = 500
+
+
+class Connections(NamedTuple):
+    """`sets` labels, for each later factor, its own levels and the first's by connected set."""
+
+    rank: int
+    is_bound: bool
+    is_connected: bool
+    sets: list[tuple[Array, Array]]
+
+
+def _sets(a: Array, b: Array, size_a: int, size_b: int) -> tuple[int, Array, Array]:
+    """The number of connected sets that hold rows, and each level's set."""
+    if size_a < size_b:
+        count, sets_b, sets_a = _sets(b, a, size_b, size_a)
+        return count, sets_a, sets_b
+    # Each level of the larger factor stands in for one of its partners, which shrinks the graph.
+    partner = np.full(size_a, b[0])
+    partner[a] = b
+    few = 16 * size_b
+    count, labels = _components(partner[a[:few]], b[:few], size_b)
+    if count > 1:  # Of the other rows, only those that join two sets matter.
+        ends = labels[partner].take(a), labels.take(b)
+        joining = np.flatnonzero(ends[0] != ends[1])
+        labels = _components(ends[0][joining], ends[1][joining], count)[1][labels]
+        count = len(np.unique(labels[partner]))
+    return count, labels[partner], labels
+
+
+def _components(a: Array, b: Array, size: int) -> tuple[int, Array]:
+    graph = scipy.sparse.coo_array((np.ones(len(a)), (a, b)), (size, size))
+    count, labels = scipy.sparse.csgraph.connected_components(graph, directed=False)
+    return count, labels
+
+
+def connections(codes: Sequence[Array], sizes: Sequence[int], used: int) -> Connections:
+    """The rank of `used` dummies. Pairs give it for two factors, and a bound for more."""
+    found = {
+        (i, j): _sets(codes[i], codes[j], sizes[i], sizes[j])
+        for i, j in combinations(range(len(codes)), 2)
+    }
+    later = range(1, len(codes))
+    rank = used - sum(max(found[i, j][0] for i in range(j)) for j in later)
+    is_bound = len(codes) > 2
+    if is_bound and sum(sizes) - max(sizes) <= _EXACT_RANK_LEVELS:
+        rank, is_bound = _exact_rank(codes, sizes), False
+    is_connected = rank == used - len(later)
+    return Connections(rank, is_bound, is_connected, [found[0, j][1:] for j in later])
+
+
+def _exact_rank(codes: Sequence[Array], sizes: Sequence[int]) -> int:
+    rows = np.arange(len(codes[0]) + 1)
+    dummies = [
+        scipy.sparse.csr_array((np.ones(len(code)), code, rows), (len(code), size))
+        for code, size in zip(codes, sizes, strict=True)
+    ]
+    lead = dummies.pop(int(np.argmax(sizes)))
+    rest = scipy.sparse.hstack(dummies, format="csr")
+    links, own = lead.T @ rest, (rest.T @ rest).toarray()
+    means = scipy.sparse.diags_array(1 / np.maximum(lead.sum(axis=0), 1)) @ links
+    within = own - (links.T @ means).toarray()
+    rest_rank = independent(within, 1e-9 * own.diagonal()).sum()
+    return int(np.count_nonzero(lead.sum(axis=0)) + rest_rank)
