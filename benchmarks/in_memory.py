@@ -56,6 +56,32 @@ def groups(**options):
     yield race("groups", workloads.make("groups", **options), peers.polars_statistics)
 
 
+def group_verbs(seed, scale, shape):
+    """Each kind of grouped work, with the plain grouped fit as its peer."""
+    rng, groups = np.random.default_rng(seed), int(2_000 * scale)
+    n = 200 * groups
+    x, a, firm = rng.normal(size=n), rng.integers(0, 3, n), rng.integers(0, 20, n)
+    mean = np.exp(0.5 + 0.3 * x + 0.2 * a) * rng.gamma(2, 0.5, n)
+    columns = {"g": np.arange(n) % groups, "x": x, "a": a.astype(str), "firm": firm}
+    data = pl.DataFrame({**columns, "z": rng.normal(size=n), "y": rng.poisson(mean)})
+    plain = partial(pp.fit, data, formula="y ~ a + x + z", by="g")
+    fit, empty = (
+        plain(),
+        pl.when((pl.col("a") != "2") | (pl.col("g") % 2 == 0)).then("y").otherwise(0),
+    )
+    for name, call in {
+        "negbin": partial(plain, family="negbin"),
+        "cluster=": partial(plain, cluster="firm"),
+        "ns": partial(plain, formula="y ~ a + ns(x, 3) + z"),
+        "half separated": partial(pp.fit, data.with_columns(empty), "y ~ a + x + z", by="g"),
+        "zip": partial(plain, family="zip"),
+        "anova": fit.anova,
+        "rate_ratios": partial(fit.rate_ratios, "a"),
+        "with_vcov": partial(fit.with_vcov, "HC1"),
+    }.items():
+        yield against(f"{groups:,} groups, {name}", call, "the plain fit", plain)
+
+
 def absorbed(**options):
     yield race(
         "absorbed, clustered", workloads.make("absorbed", **options), peers.fereg, peers.fixest
@@ -174,6 +200,7 @@ CASES = {
     **{name: partial(_plain, name, False) for name in ("cells", "mixed", "dense")},
     **{f"{name}-strings": partial(_plain, name, True) for name in ("cells", "mixed")},
     "groups": groups,
+    "group-verbs": group_verbs,
     "absorbed": absorbed,
     "weakly-connected": weakly_connected,
     **{

@@ -37,6 +37,10 @@ class Block:
     count: Array | None = None
     square: Array | None = None
     risk: Array | None = None
+    # A stack is read so often that it keeps its model columns, by layout.
+    columns: dict[object, Array] | None = None
+
+    per_group = ("codes", "values", *_MEASURES, "columns")
 
     def __len__(self) -> int:
         return len(self.y)
@@ -71,6 +75,10 @@ class Block:
         if isinstance(rows, slice):
             return self._with_arrays(array[rows] for array in self._arrays)
         return self._with_arrays(look_up(array, rows, axis=0) for array in self._arrays)
+
+    def as_groups(self) -> "Block":
+        """A stack in which each row is a group."""
+        return self._with_arrays(array[:, None] for array in self._arrays)
 
     def placed(self, places: Array) -> "Block":
         """Each row moved to its place. Into a few hundred runs, this is quicker than `take`."""
@@ -130,3 +138,18 @@ class Resident:
         if stride < 4:
             return None
         return Resident([join_blocks([b.take(thinned(len(b), stride)) for b in self.blocks])])
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Many small groups as one block with a leading axis, padded with rows of frequency zero."""
+
+    block: Block
+
+    per_group = ("block",)
+
+    def reduce(self, kernel: Callable[[Block], T], rows: int = BLOCK_ROWS) -> T:
+        return fold(kernel, [self.block])
+
+    def sample(self, rows: int) -> None:
+        return None

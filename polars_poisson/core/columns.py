@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import DataError, FormulaError, UsageError, listing, suggestion
 
 Names = str | Sequence[str] | None
@@ -54,6 +55,22 @@ def output(**columns: Any) -> pl.DataFrame:
             [row], {name: DTYPES.get(name, pl.Float64) for name in row}, strict=False
         )
     return pl.DataFrame([output_series(name, values) for name, values in columns.items()])
+
+
+MEMBER = "<member>"
+
+
+def flattened(labels: pl.DataFrame, shown: Array, **numbers: Array) -> pl.DataFrame:
+    """The `shown` entries of arrays whose last axis goes with `labels`.
+
+    For a stack of groups, the column `MEMBER` says whose each row is.
+    """
+    *member, row = np.nonzero(shown)
+    values = (
+        output_series(n, np.broadcast_to(own, shown.shape)[shown]) for n, own in numbers.items()
+    )
+    rows = labels if shown.ndim == 1 and shown.all() else labels[row]
+    return pl.DataFrame([*rows, *values, *(pl.Series(MEMBER, own) for own in member)])
 
 
 def with_keys(keys: pl.DataFrame, result: pl.DataFrame) -> pl.DataFrame:

@@ -72,7 +72,8 @@ def merge(left: Any, right: Any) -> Any:
     if left is None or right is None:
         return right if left is None else left
     if isinstance(left, tuple):
-        return tuple(merge(a, b) for a, b in zip(left, right, strict=True))
+        merged = [merge(a, b) for a, b in zip(left, right, strict=True)]
+        return type(left)(*merged) if hasattr(left, "_fields") else tuple(merged)
     return left + right
 
 

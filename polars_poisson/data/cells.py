@@ -127,4 +127,4 @@ def as_cells(batch: Batch, exact: bool) -> Batch:
     block = batch.block
     if exact:
         return replace(batch, block=replace(block, freq=block.multiplicity))
-    return replace(batch, block=Block(block.codes, block.values, **cell_sums(block)))
+    return replace(batch, block=Block(block.codes, block.values, columns=None, **cell_sums(block)))

@@ -1,79 +1,212 @@
-"""The contract of a fit as a pandera schema, for use earlier in a pipeline."""
+"""`contract=`: a user's own pandera schema, split so that it can be checked as the rows go by."""
 
-from functools import partial
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
 
 import polars as pl
 
-from polars_poisson.core.arithmetic import with_computed
-from polars_poisson.core.errors import PoissonError, check_choice
-from polars_poisson.data import rules
-from polars_poisson.data.reader import Reader
-from polars_poisson.data.spec import FAMILIES, Measure, formula_columns, make_spec, measure_columns
-from polars_poisson.formula.syntax import parse_formula
+from polars_poisson.core.columns import column
+from polars_poisson.core.errors import DataError, UsageError
+from polars_poisson.data.rules import EXAMPLES, Failures
+from polars_poisson.data.sources import collect
 
 if TYPE_CHECKING:
     import pandera.polars as pa
 
-_USABLE_TYPE = "a usable type"
+UserSchema: TypeAlias = "pa.DataFrameSchema | type[pa.DataFrameModel]"
 
 
-def schema(
-    formula: str,
-    *,
-    exposure: Measure | None = None,
-    weights: Measure | None = None,
-    freq: Measure | None = None,
-    family: str = "poisson",
-    zero: str | None = None,
-) -> "pa.DataFrameSchema":
-    """The pandera schema of the rules that `fit` enforces for this call.
+def breach(schema: "pa.DataFrameSchema", frame: pl.DataFrame) -> "pa.errors.SchemaError | None":
+    """Pandera's first objection, even if the environment has switched it off."""
+    import pandera.polars as pa
+    from pandera.config import ValidationDepth, config_context
 
-    Rows that a fit would drop pass. On a LazyFrame, pandera checks only that the columns exist;
-    `fit` checks the values in its own pass.
+    with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
+        try:
+            schema.validate(frame)
+        except pa.errors.SchemaError as error:
+            return error
+        except pa.errors.SchemaErrors as errors:
+            return next(iter(errors.schema_errors))
+    return None
 
-    Examples
-    --------
-    >>> contract = pp.schema("deaths ~ age", exposure="years")
-    >>> contract.validate(pl.DataFrame({"deaths": [2], "age": [50], "years": [9.5]})).height
-    1
-    """
+
+class _Clause(NamedTuple):
+    """A schema of one rule. `names` are the columns that it reads."""
+
+    subject: str
+    rule: str
+    names: Sequence[str]
+    schema: "pa.DataFrameSchema"
+    is_by_row: bool
+
+    def failures(self, frame: pl.DataFrame) -> Failures:
+        if (error := breach(self.schema, frame.select(map(column, self.names)))) is None:
+            return Failures()
+        cases = error.failure_cases
+        if not isinstance(cases, pl.DataFrame | pl.LazyFrame):
+            return Failures({(self.subject, self.rule): (frame.height, [str(error)[:300]], "")})
+        cases = cases.lazy().collect()
+        shown = cases[[name for name in self.names if name in cases.columns] or cases.columns[:1]]
+        rows = shown.unique(maintain_order=True).head(EXAMPLES).rows()
+        examples = [
+            " / ".join("null" if value is None else str(value) for value in row) for row in rows
+        ]
+        return Failures({(self.subject, self.rule): (cases.height, examples, "")})
+
+
+def _unreadable(_: pl.DataFrame) -> NoReturn:
+    raise LookupError("The check looks at the rows to build its query.")
+
+
+def _is_by_row(check: "pa.Check", key: str, schema: pl.Schema) -> bool:
+    """Polars moves a slice ahead of a query just if each row's answer needs only that row."""
     import pandera.polars as pa
 
-    check_choice("family", family, FAMILIES)
-    measures = {"exposure": exposure, "weights": weights, "freq": freq}
+    if check.element_wise or (check.statistics and check.name != "unique_values_eq"):
+        return True
+    rows = pl.LazyFrame(schema=schema).map_batches(
+        _unreadable, slice_pushdown=True, streamable=True
+    )
+    try:
+        plan = check._check_fn(pa.PolarsData(rows, key)).slice(1, 1).explain()
+    except Exception:  # Whatever else it is, it is right on the whole column.
+        return False
+    return plan.count("DF [") == 1 and bool(re.search(r"SLICE.*\s+OPAQUE_PYTHON\s+DF ", plan))
 
-    def passing(name: str, rule: str, rows: pl.LazyFrame) -> pl.LazyFrame:
-        frame = rows.collect()
-        try:
-            spec = make_spec(formula, frame.schema, family=family, measures=measures, zero=zero)
-            reader = Reader(spec, frame.schema)
-            columns = reader.model_columns(with_computed(frame, reader.selection.computed))
-        except PoissonError as error:
-            # A missing column is pandera's to report, and a wrong type belongs to one column.
-            fine = rule != _USABLE_TYPE or repr(name) not in str(error)
-            return rows.select(pl.repeat(fine, pl.len()))
-        slots = [slot for slot, column in reader.columns.items() if name in column.origins]
-        broken = [r.broken for r in reader.requirements(columns, slots) if r.rule.name == rule]
-        breaks = pl.any_horizontal(pl.repeat(False, pl.len()), *broken).fill_null(False)
-        dropped = map(pl.lit, reader.reasons_to_drop(columns).values())
-        return pl.DataFrame(columns).select(pl.any_horizontal(~breaks, *dropped)).lazy()
 
-    response = [node.value for node in parse_formula(formula)[0].names()]
-    limits = {name: [*rules.OFFSET] for name in formula_columns(formula, zero) if name != "."}
-    for names, own in (
-        (response, rules.AMOUNT if family == "quasipoisson" else rules.COUNT),
-        (measure_columns(exposure), rules.EXPOSURE),
-        (measure_columns(weights), rules.AMOUNT),
-        (measure_columns(freq), rules.FREQUENCY),
-    ):
-        for name in names:
-            limits.setdefault(name, []).extend(own)
+def _uncapped(check: "pa.Check") -> "pa.Check":
+    """So that every failing row is counted."""
+    check = copy(check)
+    check.n_failure_cases = None
+    return check
 
-    def checked(name: str) -> "pa.Column":
-        names = dict.fromkeys([_USABLE_TYPE, *(rule.name for rule in limits[name])])
-        return pa.Column(
-            checks=[rules.as_check(n, partial(passing, name, n)) for n in names], nullable=True
+
+def _column_clauses(
+    name: str, own: "pa.Column", schema: pl.Schema, *, coerce: bool
+) -> Iterator[_Clause]:
+    import pandera.polars as pa
+
+    def only(
+        *checks: "pa.Check", nullable: bool = True, unique: bool = False
+    ) -> "pa.DataFrameSchema":
+        dtype = own.dtype if coerce else None
+        return pa.DataFrameSchema(
+            {name: pa.Column(dtype, list(checks), nullable=nullable, unique=unique, coerce=coerce)}
         )
 
-    return pa.DataFrameSchema({name: checked(name) for name in limits}, name=formula)
+    if coerce:
+        yield _Clause(name, "its type", [name], only(), is_by_row=True)
+    if not own.nullable:
+        yield _Clause(name, "not null", [name], only(nullable=False), is_by_row=True)
+    if own.unique:
+        yield _Clause(name, "unique", [name], only(unique=True), is_by_row=False)
+    for check in own.checks:
+        # A check that the user wrote may look at other columns too.
+        names = [name] if check.statistics or check.element_wise else list(schema)
+        yield _Clause(
+            name,
+            check.error or check.name,
+            names,
+            only(_uncapped(check)),
+            _is_by_row(check, name, schema),
+        )
+
+
+def _clauses(user: "pa.DataFrameSchema", schema: pl.Schema) -> Iterator[_Clause]:
+    import pandera.polars as pa
+
+    subject, coerced = user.name or "the table", {}
+    for pattern, own in user.columns.items():
+        for name in schema:
+            if re.search(pattern, name) if own.regex else name == pattern:
+                if coerce := bool(own.coerce or user.coerce):
+                    coerced[name] = pa.Column(own.dtype, coerce=True, nullable=True)
+                yield from _column_clauses(name, own, schema, coerce=coerce)
+    for check in user.checks:
+        only = pa.DataFrameSchema(coerced, checks=[_uncapped(check)])
+        yield _Clause(
+            subject, check.error or check.name, list(schema), only, _is_by_row(check, "*", schema)
+        )
+    if user.unique:
+        yield _Clause(
+            subject, "unique", list(schema), pa.DataFrameSchema(unique=user.unique), is_by_row=False
+        )
+
+
+def _as_schema(user: UserSchema) -> "pa.DataFrameSchema":
+    import pandera.polars as pa
+
+    schema = (
+        user.to_schema() if isinstance(user, type) and issubclass(user, pa.DataFrameModel) else user
+    )
+    if not isinstance(schema, pa.DataFrameSchema):
+        raise UsageError("contract= is a DataFrameSchema or DataFrameModel of pandera.polars.")
+    columns = schema.columns.values()
+    if (
+        schema.add_missing_columns
+        or any(part.parsers or part.drop_invalid_rows for part in (schema, *columns))
+        or any(own.default is not None for own in columns)
+    ):
+        raise UsageError(
+            "contract= only checks the data, and this schema would change it, with a parser, a "
+            "default or dropped rows. Pass the result of its validate() instead."
+        )
+    return schema
+
+
+@dataclass(frozen=True)
+class Contract:
+    clauses: Sequence[_Clause]
+
+    @classmethod
+    def of(cls, user: UserSchema, schema: pl.Schema) -> "Contract":
+        """Names and types are checked at once."""
+        full = _as_schema(user)
+        bare = full.update_columns({name: {"checks": []} for name in full.columns})
+        bare.checks = []
+        if error := breach(bare, pl.DataFrame(schema=schema)):
+            raise DataError(f"The data breaks the contract: {error}")
+        return cls(list(_clauses(full, schema)))
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that `failures` reads."""
+        return list(dict.fromkeys(n for own in self.clauses if own.is_by_row for n in own.names))
+
+    def failures(self, batch: pl.DataFrame) -> Failures:
+        return sum((own.failures(batch) for own in self.clauses if own.is_by_row), Failures())
+
+    def whole_failures(self, rows: pl.LazyFrame) -> Failures:
+        """Of the rules that need all rows at once, such as uniqueness."""
+        clauses = [own for own in self.clauses if not own.is_by_row]
+        names = dict.fromkeys(name for own in clauses for name in own.names)
+        frame = collect(rows.select(map(column, names))) if clauses else pl.DataFrame()
+        return sum((own.failures(frame) for own in clauses), Failures())
+
+    def marks(self) -> pl.Expr:
+        """True for the rows of a batch that breaks a rule."""
+
+        def mark(batch: pl.Series) -> pl.Series:
+            return pl.repeat(bool(self.failures(batch.struct.unnest())), len(batch), eager=True)
+
+        if not self.names:
+            return pl.lit(False)
+        return pl.struct(map(column, self.names)).map_batches(mark, pl.Boolean, is_elementwise=True)
+
+    def recounted(self, rows: pl.LazyFrame) -> Failures:
+        found: list[Failures] = []
+
+        def note(batch: pl.DataFrame) -> pl.DataFrame:
+            found.append(self.failures(batch))
+            return batch.clear()
+
+        collect(
+            rows.select(map(column, self.names)).map_batches(
+                note, streamable=True, projection_pushdown=False
+            )
+        )
+        return sum(found, Failures())

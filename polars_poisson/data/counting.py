@@ -15,6 +15,7 @@ from polars_poisson.core.columns import column, require_columns, unnamed
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import sorted_levels
 from polars_poisson.data import rules
+from polars_poisson.data.contract import Contract
 from polars_poisson.data.keys import find_groups, group_ids
 from polars_poisson.data.sources import Partitions, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
@@ -72,6 +73,13 @@ class Tally:
     required: Sequence[rules.Requirement] = ()
     only: pl.Expr | None = None
     derived: Mapping[str, pl.Expr] = field(default_factory=dict)
+    contract: Contract | None = None
+
+    @property
+    def _broken(self) -> list[pl.Expr]:
+        return [own.broken for own in self.required] + (
+            [self.contract.marks()] if self.contract else []
+        )
 
     @property
     def _keys(self) -> list[str]:
@@ -84,14 +92,14 @@ class Tally:
         values = {
             f"<{k}>": value for k, value in enumerate(self.sums.values()) if value is not None
         }
-        if self.required:
-            values[_BAD] = pl.any_horizontal(requirement.broken for requirement in self.required)
+        if broken := self._broken:
+            values[_BAD] = pl.any_horizontal(broken)
         rows = with_computed(self._rows(rows), {**values, **self.derived})
         totals = [
             (pl.len().cast(pl.Int64) if value is None else pl.col(f"<{k}>").sum()).alias(name)
             for k, (name, value) in enumerate(self.sums.items())
         ]
-        totals += [pl.col(_BAD).any()] if self.required else []
+        totals += [pl.col(_BAD).any()] if broken else []
         return (
             rows.group_by(map(column, self._keys)).agg(totals)
             if self._keys
@@ -99,10 +107,11 @@ class Tally:
         )
 
     def _checked(self, rows: pl.LazyFrame, cells: pl.DataFrame) -> pl.DataFrame:
-        if not self.required:
+        if _BAD not in cells.columns:
             return cells
         if cells[_BAD].any():
-            report_failures(self._rows(rows), self.required)
+            found = self.contract.recounted(rows) if self.contract else rules.Failures()
+            report_failures(self._rows(rows), self.required, found)
         return cells.drop(_BAD)
 
     def _of_partition(self, rows: pl.LazyFrame) -> pl.DataFrame:
@@ -143,25 +152,31 @@ class Tally:
         def finished(cells: pl.DataFrame) -> pl.DataFrame:
             return finish(in_level_order(self._narrowed(cells), self._keys))
 
+        def result(cells: pl.DataFrame) -> pl.DataFrame:
+            if self.contract:
+                self.contract.whole_failures(rows).raise_if_any()
+            return finished(cells)
+
         if isinstance(source, pl.DataFrame):
-            return finished(self._of_partition(rows))
+            return result(self._of_partition(rows))
         grouped = self._grouped(rows)
         empty = pl.DataFrame(schema=schema_of(grouped)).drop(_BAD, strict=False)
         if isinstance(source, Partitions):
             return empty.lazy().map_batches(
-                lambda _: finished(self._merged(source)), schema=finished(empty).schema
+                lambda _: result(self._merged(source)), schema=finished(empty).schema
             )
         return grouped.map_batches(
-            lambda cells: finished(self._checked(rows, cells)), schema=finished(empty).schema
+            lambda cells: result(self._checked(rows, cells)), schema=finished(empty).schema
         )
 
 
-def report_failures(rows: pl.LazyFrame, required: Sequence[rules.Requirement]) -> None:
+def report_failures(
+    rows: pl.LazyFrame, required: Sequence[rules.Requirement], found: rules.Failures
+) -> None:
     """Read the rows again, to say how many are bad and what they hold.
 
     This runs inside other queries, where `collect` is safe but `collect_batches` can deadlock.
     """
-    found = rules.Failures()
     for requirement in required:
         marks = {_BAD: requirement.values, _BROKEN: requirement.broken}
         marked = with_computed(rows, marks).filter(_BROKEN)

@@ -10,9 +10,11 @@ import polars as pl
 from polars_poisson.core.arrays import Array, even_slices, thinned
 from polars_poisson.core.blocks import BLOCK_ROWS, Block, Resident, Source, join_blocks
 from polars_poisson.core.columns import require_columns
-from polars_poisson.core.errors import DataError, listing
+from polars_poisson.core.errors import DataError, FitError, listing
+from polars_poisson.core.group_axis import refuse
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import fold, listed, single_threaded_blas
+from polars_poisson.data.basis_learning import learn_basis
 from polars_poisson.data.encoder import encode
 from polars_poisson.data.factors import join_factors
 from polars_poisson.data.first_pass import FirstPass, first_pass
@@ -21,7 +23,7 @@ from polars_poisson.data.reader import Batch, Reader, needed_columns
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.sources import InMemory, Input, Partitions, collect, narrowed
 from polars_poisson.data.spec import Spec
-from polars_poisson.data.totals import LevelTotals, imprint, level_totals, same_imprint
+from polars_poisson.data.totals import LevelTotals, Totals, imprint, level_totals, same_imprint
 from polars_poisson.formula.centring import centred, uncentred
 from polars_poisson.formula.encoding import Encoding, Learnt
 from polars_poisson.formula.terms import Variable, factor_of
@@ -154,9 +156,29 @@ class Dataset:
         return self.passes.spec
 
     @property
+    def totals(self) -> Totals:
+        return self.first_pass.totals
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return dict(self.first_pass.dropped)
+
+    @property
+    def n_dropped(self) -> int:
+        return self.first_pass.dropped.total()
+
+    @property
+    def n_cells(self) -> int:
+        return len(self.cells.block) if self.cells else self.first_pass.kept
+
+    @property
+    def schema(self) -> pl.Schema:
+        return self.passes.input.schema
+
+    @property
     def has_totals(self) -> bool:
         """Whether the solver sees the totals of cells in place of rows."""
-        return self.cells is not None and self.spec.sums_suffice
+        return self.cells is not None and self.spec.family.sums_suffice
 
     @property
     def _fits_in_memory(self) -> bool:
@@ -224,9 +246,16 @@ class Dataset:
 
 
 def prepare(
-    source: Input, spec: Spec, budget: float, found: FirstPass | None = None
+    source: Input,
+    spec: Spec,
+    budget: float,
+    found: FirstPass | None = None,
+    known: Encoding | None = None,
 ) -> tuple[Dataset, Source]:
-    """Read and encode the data. The source may hold rows that the dataset lets go."""
+    """Read and encode the data. The source may hold rows that the dataset lets go.
+
+    `known` is the encoding of an earlier fit to these rows.
+    """
     found = found or first_pass(source, [spec], budget)[0]
     pile = found.pile
     assert pile is not None
@@ -241,14 +270,27 @@ def prepare(
     keys = dict.fromkeys(v.source.text for v in spec.formula.variables if v.reads_levels)
     levels = dict(zip(keys, pile.level_totals(), strict=True))
     check_levels(spec, levels, found.totals.nobs)
-    encoding, totals = learn(spec, levels, over_batches)
+    encoding, totals = learn(spec, levels, lambda variable: learn_basis(variable, over_batches))
     check_width(encoding)
     if found.ends and found.ends.are_far.any():
         numbers = dict.fromkeys(v.source.text for v in spec.formula.variables if not v.reads_levels)
         encoding = centred(encoding, found.ends.centres(list(numbers)))
+    encoding = known or encoding
     blocks = Resident([encode(encoding, batch) for batch in pile.batches]) if pile.batches else None
     cells = pile.batches[0] if pile.has_cells else None
     held = blocks if cells or isinstance(source, InMemory) else None
     return Dataset(passes, encoding, totals, budget, cells, held), blocks or Streamed(
         passes, encoding
     )
+
+
+def check_events(spec: Spec, totals: Totals) -> None:
+    response = spec.formula.response.text
+    refuse(
+        totals.events <= 0,
+        FitError(
+            f"There are no events: {response} is 0 in every row, so no rate can be estimated."
+        ),
+    )
+    groups, reason = spec.family.objection(response, totals.zeros)
+    refuse(groups, DataError(reason))

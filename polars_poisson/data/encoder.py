@@ -37,7 +37,9 @@ def unseen_rows(name: str, rule: str, count: int, examples: list[str], why: str 
     return Failures({(name, rule): (count, examples[:EXAMPLES], advice)})
 
 
-def _expanded(basis: Basis, x: Array) -> list[Array]:
+def _expanded(basis: Basis, x: Array, group: Array | None) -> list[Array]:
+    if group is not None:
+        return basis(x, group)
     width = len(basis(x[:1]))
     columns = [np.empty(len(x)) for _ in range(width)]
 
@@ -49,7 +51,9 @@ def _expanded(basis: Basis, x: Array) -> list[Array]:
     return columns
 
 
-def encode_known(encoding: Encoding, batch: Batch) -> tuple[Block, Array | None, Failures]:
+def encode_known(
+    encoding: Encoding, batch: Batch, group: Array | None = None
+) -> tuple[Block, Array | None, Failures]:
     """The block, which of its rows hold a level that the encoding lacks, and their report."""
     codes, values, unseen, report = [], [], None, Failures()
     for learnt in encoding.learnt:
@@ -64,7 +68,7 @@ def encode_known(encoding: Encoding, batch: Batch) -> tuple[Block, Array | None,
                 values.append(learnt.scores.take(level))
         else:
             x = batch.number(learnt.variable.source.text)
-            values += [x] if learnt.basis is None else _expanded(learnt.basis, x)
+            values += [x] if learnt.basis is None else _expanded(learnt.basis, x, group)
     return replace(batch.block, codes=tuple(codes), values=tuple(values)), unseen, report
 
 

@@ -1,10 +1,9 @@
 """The first pass: validate, count, aggregate, and keep what fits in memory."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,6 +13,7 @@ from polars_poisson.core.blocks import BLOCK_ROWS
 from polars_poisson.core.errors import DataError, printable
 from polars_poisson.core.parallel import fold, merge, merge_all
 from polars_poisson.data.cells import as_cells, to_cells, would_shrink
+from polars_poisson.data.contract import Contract
 from polars_poisson.data.reader import Batch, Reader, join_batches
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.sources import InMemory, Input, Partitions, Selection
@@ -69,13 +69,14 @@ class FirstPass:
     dropped: Counter[str]
     failures: Failures
     ends: Ends | None = None
-    sums: Any = None
+    sums: Totals | None = None
     imprint: Array | None = None
     row_bytes: int = 0
     pile: Pile | None = field(default=None, repr=False)
 
     @property
     def totals(self) -> Totals:
+        assert self.sums is not None
         return Totals(*map(float, self.sums))
 
     @property
@@ -88,6 +89,9 @@ class FirstPass:
         )
 
 
+Kernel = Callable[[pl.DataFrame], FirstPass]
+
+
 def _first_pass_batch(
     reader: Reader, spec: Spec, empty: Pile | None, may_change: bool, frame: pl.DataFrame
 ) -> FirstPass:
@@ -95,11 +99,11 @@ def _first_pass_batch(
     if batch is None:
         return FirstPass(frame.height, dropped, failures)
     block = batch.block
-    sums = fold(partial(row_totals, spec.family != "quasipoisson"), block.split(2 * BLOCK_ROWS))
+    sums = fold(partial(row_totals, spec.family.whole_counts), block.split(2 * BLOCK_ROWS))
     # One full batch of a scan is likely to be followed by many more.
     horizon = len(block) * (8 if may_change and len(block) > 4 * BLOCK_ROWS else 1)
-    if shrinks := empty is not None and would_shrink(block, not spec.sums_suffice, horizon):
-        batch = to_cells(batch, not spec.sums_suffice)
+    if shrinks := empty is not None and would_shrink(block, not spec.family.sums_suffice, horizon):
+        batch = to_cells(batch, not spec.family.sums_suffice)
     pile = empty and replace(empty, batches=(batch,), has_cells=shrinks)
     shape = len(batch.levels), len(batch.numbers)
     mark = imprint(batch, *shape, reading.key_sums(spec, frame)) if may_change else None
@@ -108,9 +112,9 @@ def _first_pass_batch(
     )
 
 
-def _sums_only(kernel: Any, frame: pl.DataFrame) -> FirstPass:
+def _sums_only(kernel: Kernel, frame: pl.DataFrame) -> FirstPass:
     """A worker sends cells, but never rows."""
-    found: FirstPass = kernel(frame)
+    found = kernel(frame)
     return (
         replace(found, pile=found.pile.spill())
         if found.pile and not found.pile.has_cells
@@ -118,8 +122,10 @@ def _sums_only(kernel: Any, frame: pl.DataFrame) -> FirstPass:
     )
 
 
-def _first_pass_each(kernels: Sequence[Any], frame: pl.DataFrame) -> tuple[FirstPass, ...]:
-    return tuple(kernel(frame) for kernel in kernels)
+def _first_pass_each(
+    kernels: Sequence[Kernel], contract: Contract | None, frame: pl.DataFrame
+) -> tuple[Failures, tuple[FirstPass, ...]]:
+    return contract.failures(frame) if contract else Failures(), tuple(k(frame) for k in kernels)
 
 
 def _concluded(found: FirstPass) -> FirstPass:
@@ -133,27 +139,33 @@ def _concluded(found: FirstPass) -> FirstPass:
     )
 
 
-def first_pass(source: Input, specs: Sequence[Spec], budget: float | None) -> list[FirstPass]:
+def first_pass(
+    source: Input, specs: Sequence[Spec], budget: float | None, contract: Contract | None = None
+) -> list[FirstPass]:
     """One pass for all the specs, which share the budget. Without one, no rows are kept."""
     readers, resident = (
         [Reader(spec, source.schema) for spec in specs],
         isinstance(source, InMemory),
     )
-    kernels = []
+    kernels: list[Kernel] = []
     for spec, reader in zip(specs, readers, strict=True):
         empty = (
             None
             if budget is None
-            else Pile(not spec.sums_suffice, np.inf if resident else budget / len(specs))
+            else Pile(not spec.family.sums_suffice, np.inf if resident else budget / len(specs))
         )
         kernel = partial(_first_pass_batch, reader, spec, empty, not resident)
         kernels.append(partial(_sums_only, kernel) if isinstance(source, Partitions) else kernel)
     names = dict.fromkeys(name for reader in readers for name in reader.selection.names)
+    names |= dict.fromkeys(contract.names if contract else ())
     selection = Selection(
         tuple(names),
         {name: e for reader in readers for name, e in reader.selection.computed.items()},
     )
-    return list(map(_concluded, source.fold(selection, partial(_first_pass_each, kernels))))
+    broken, found = source.fold(selection, partial(_first_pass_each, kernels, contract))
+    if contract:
+        broken += contract.whole_failures(source.frame.lazy())
+    return [_concluded(replace(own, failures=own.failures + broken)) for own in found]
 
 
 def dropped_text(dropped: dict[str, int]) -> str:

@@ -107,7 +107,7 @@ class Reader:
             self._add(
                 "y",
                 formula.response,
-                rules.AMOUNT if spec.family == "quasipoisson" else rules.COUNT,
+                rules.COUNT if spec.family.whole_counts else rules.AMOUNT,
             )
         limits = {"exposure": rules.EXPOSURE, "weights": rules.AMOUNT, "freq": rules.FREQUENCY}
         for role, measure in spec.measures.items():
@@ -227,7 +227,7 @@ class Reader:
                 )
             if not (limits := self.columns[slot].limits):
                 return None, True
-            return (values := series.to_numpy()), _plainly_valid(values, limits)
+            return (values := series.to_numpy()), rules.plainly_hold(limits, values)
 
         slots = list(columns)
         converted = each(convert, slots, parallel=length > MORSEL_ROWS)
@@ -267,19 +267,3 @@ _NATIVE |= {pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64}
 def _reaches_zero(series: pl.Series) -> bool:
     least: Any = series.min()
     return least is not None and least <= 0
-
-
-def _plainly_valid(values: Array, limits: tuple[rules.Rule, ...]) -> bool:
-    """A screen that costs far less than the rules, which run only where it fails."""
-    is_float = values.dtype.kind == "f"
-    with np.errstate(all="ignore"):
-        if is_float and not np.isfinite(np.dot(values, values)):
-            return False
-    if limits == (rules.FINITE,):
-        return True
-    if limits == rules.OFFSET:
-        return bool(max(-float(values.min()), float(values.max())) <= rules.MAX_OFFSET)
-    if limits == rules.EXPOSURE:
-        return bool(values.min() > 0)
-    must_be_whole = is_float and limits != rules.AMOUNT
-    return bool(values.min() >= 0 and not (must_be_whole and (np.floor(values) != values).any()))

@@ -1,13 +1,18 @@
-"""The value rules, each written once as a Polars expression, and the report of what broke them."""
+"""The value rules, each written once, and the report of what broke them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import FAILURE_SCHEMA, DataError, printable
 from polars_poisson.core.levels import labels
+
+# A Polars expression, or a NumPy number.
+Values = Any
 
 EXAMPLES = 5
 # exp() of an offset, and its reciprocal, must stay finite when multiplied by counts.
@@ -19,34 +24,48 @@ class Rule:
     """`broken` takes a column and the count column. A null result breaks nothing."""
 
     name: str
-    broken: Callable[[pl.Expr, pl.Expr], pl.Expr]
+    broken: Callable[[Values, Values], Values]
     advice: str = ""
     floats_only: bool = False
 
 
-# Rules go to workers, so their tests are functions that pickle by name.
-def _not_finite(x: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return ~x.is_finite()
+# Rules go to workers, so their tests are functions that pickle by name. They use only operators,
+# which mean the same for expressions and arrays.
+def _not_finite(x: Values, _: Values) -> Values:
+    return ~(abs(x) < np.inf)
 
 
-def _negative(x: pl.Expr, _: pl.Expr) -> pl.Expr:
+def _negative(x: Values, _: Values) -> Values:
     return x < 0
 
 
-def _null(x: pl.Expr, _: pl.Expr) -> pl.Expr:
+def _null(x: Values, _: Values) -> Values:
     return x.is_null()
 
 
-def _fractional(x: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return x.is_finite() & (x != x.floor())
+def _fractional(x: Values, _: Values) -> Values:
+    return (abs(x) < np.inf) & (x % 1 != 0)
 
 
-def _events_in_no_time(time: pl.Expr, count: pl.Expr) -> pl.Expr:
+def _events_in_no_time(time: Values, count: Values) -> Values:
     return (time == 0) & (count > 0)
 
 
-def _extreme(x: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return x.is_finite() & (x.abs() > MAX_OFFSET)
+def _extreme(x: Values, _: Values) -> Values:
+    return (abs(x * 1.0) < np.inf) & (abs(x * 1.0) > MAX_OFFSET)
+
+
+def plainly_hold(rules: Sequence[Rule], values: Array) -> bool:
+    """Try the rules on the values most likely to break them, which costs far less than on all."""
+    is_float = values.dtype.kind == "f"
+    with np.errstate(all="ignore"):
+        if rules == (FINITE,):
+            witnesses = [np.dot(values, values) if is_float else 0]
+        else:
+            witnesses = [values.min(), values.max()]
+        if is_float and any(rule.broken is _fractional for rule in rules):
+            witnesses.append(values[(np.floor(values) != values).argmax()])
+        return not any(rule.broken(np.float64(x), 1) for rule in rules for x in witnesses)
 
 
 def whole(advice: str) -> Rule:
@@ -101,13 +120,6 @@ def requirements(
     return [Requirement(name, rule, values, rule.broken(values, counts)) for rule in applying]
 
 
-def as_check(name: str, passes: Callable[[pl.LazyFrame], pl.LazyFrame]) -> Any:
-    """A pandera check from a query that says which rows pass."""
-    import pandera.polars as pa
-
-    return pa.Check(lambda data: passes(data.lazyframe), name=name, error=name, ignore_na=False)
-
-
 @dataclass(frozen=True)
 class Failures:
     """Per column and rule: how many rows broke it, a few of their values, and advice."""
@@ -155,12 +167,9 @@ class RuleError(DataError):
 
 
 def failures(frame: pl.DataFrame, required: Iterable[Requirement]) -> Failures:
-    """Count what breaks each requirement; pandera then picks out the failing values."""
     found = Failures()
     for requirement in required:
-        marked = frame.select(value=requirement.values, broken=requirement.broken.fill_null(False))
-        if count := int(marked["broken"].sum()):
-            check = as_check(requirement.rule.name, lambda rows: rows.select(~pl.col("broken")))
-            cases = check(marked.lazy(), "value").failure_cases.lazy().collect()
-            found += Failures.of(requirement, count, cases["value"])
+        values = frame.select(requirement.values.filter(requirement.broken)).to_series()
+        if len(values):
+            found += Failures.of(requirement, len(values), values)
     return found

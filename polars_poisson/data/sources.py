@@ -24,6 +24,7 @@ from polars_poisson.io.inputs import left_out_of, open_table
 from polars_poisson.io.storage import is_url
 from polars_poisson.io.table import Frame, Part, Table, left_out_text
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _RESIDENT_BATCH_ROWS = 8_000_000
@@ -188,25 +189,27 @@ class Partitions(_Watched):
             schema_of(table.frame),
         )
 
-    def map(self, job: Callable[[pl.LazyFrame], T]) -> Iterator[T]:
-        """`job` of every partition, in order, with a bounded number of results waiting."""
-        task = partial(_on_part, job)
+    def submitted(self, task: Callable[[S], T], items: Sequence[S]) -> Iterator[T]:
+        """`task` of every item, in order, with a bounded number of results waiting."""
         waiting: deque[Future[T]] = deque()
 
         def results() -> Iterator[T]:
-            for partition in self.parts:
-                # A new callable each time, or Dask would answer from an earlier pass's result.
-                waiting.append(self.executor.submit(_Once(task), partition))
+            for item in items:
+                # A new token each time, or Dask would answer from an earlier pass's result.
+                waiting.append(self.executor.submit(partial(_with_token, task, item, uuid4().hex)))
                 if len(waiting) >= _TASKS_IN_FLIGHT:
                     yield waiting.popleft().result()
             while waiting:
                 yield waiting.popleft().result()
 
         try:
-            yield from tracked(results(), "Reading partitions", len(self.parts))
+            yield from tracked(results(), "Reading partitions", len(items))
         finally:
             for future in waiting:
                 future.cancel()
+
+    def map(self, job: Callable[[pl.LazyFrame], T]) -> Iterator[T]:
+        return self.submitted(partial(_on_part, job), self.parts)
 
     def fold(
         self, selection: Selection, kernel: Callable[[pl.DataFrame], T], rows: int | None = None
@@ -214,12 +217,8 @@ class Partitions(_Watched):
         return merge_all(self.map(partial(_fold_scan, selection, kernel)))
 
 
-class _Once:
-    def __init__(self, task: Callable[[Part], Any]) -> None:
-        self.task, self.token = task, uuid4().hex
-
-    def __call__(self, partition: Part) -> Any:
-        return self.task(partition)
+def _with_token(task: Callable[[S], T], item: S, token: str) -> T:
+    return task(item)
 
 
 Input = InMemory | Scan | Partitions

@@ -7,8 +7,10 @@ from typing import Any
 import polars as pl
 
 from polars_poisson.core.columns import column, require_columns
-from polars_poisson.core.errors import FormulaError, UsageError, check_choice, suggestion
+from polars_poisson.core.errors import FormulaError, UsageError, suggestion
 from polars_poisson.core.levels import label
+from polars_poisson.families import FAMILIES, family_named
+from polars_poisson.families.base import Family
 from polars_poisson.formula.from_polars import as_arithmetic
 from polars_poisson.formula.syntax import Node, parse_expression, parse_formula
 from polars_poisson.formula.terms import Formula, Variable, read_formula
@@ -18,7 +20,6 @@ Measure = str | pl.Expr
 ModelMeasure = Node | pl.Expr
 Reference = Mapping[str, Any] | str | None
 
-FAMILIES = ("poisson", "quasipoisson", "negbin", "zip")
 LARGEST = "largest"
 NO_RATE = (
     "A rate needs to know the exposure, and the model has several offsets. Fit it with the time "
@@ -76,7 +77,7 @@ class Spec:
     """`measures` may hold `exposure`, `weights` and `freq`. A null in `required` drops its row."""
 
     formula: Formula
-    family: str = "poisson"
+    family: Family
     measures: Mapping[str, ModelMeasure] = field(default_factory=dict)
     zero: str | None = None
     required: tuple[str, ...] = ()
@@ -85,11 +86,6 @@ class Spec:
     is_table: bool = False
     by: tuple[str, ...] = ()
     left_out: str = ""  # What the files held beside the table.
-
-    @property
-    def sums_suffice(self) -> bool:
-        """Whether the totals of a cell say all that its rows say about the coefficients."""
-        return self.family in ("poisson", "quasipoisson")
 
     @property
     def has_exposure(self) -> bool:
@@ -116,6 +112,17 @@ class Spec:
         return replace(self, formula=replace(self.formula, variables=tuple(variables)))
 
 
+def check_zero(family: Family, zero: str | None) -> None:
+    if zero is not None and "zero" not in family.parts:
+        raise UsageError(
+            f"zero= is the formula of the zero part, and needs {families_with_zero()}."
+        )
+
+
+def families_with_zero() -> str:
+    return " or ".join(f"family={name!r}" for name, own in FAMILIES.items() if "zero" in own.parts)
+
+
 def make_spec(
     formula: str,
     schema: pl.Schema,
@@ -130,9 +137,8 @@ def make_spec(
     is_table: bool = False,
     left_out: str = "",
 ) -> Spec:
-    check_choice("family", family, FAMILIES)
-    if zero is not None and family != "zip":
-        raise UsageError("zero= is the formula of the zero part, and needs family='zip'.")
+    kind = family_named(family)
+    check_zero(kind, zero)
     if not isinstance(reference, Mapping | None) and reference != LARGEST:
         raise UsageError("reference= is a mapping such as {'sex': 'F'}, or 'largest'.")
     if not isinstance(levels, Mapping | None) or any(
@@ -144,15 +150,15 @@ def make_spec(
     reserved = [*measure_columns(*given.values()), *required, *by]
     require_columns(reserved, schema)
     named = {**(levels or {}), **(reference if isinstance(reference, Mapping) else {})}
-    zero = zero or "~ 1" if family == "zip" else None
+    zero = zero or "~ 1" if "zero" in kind.parts else None
     parsed = read_formula(
         formula, schema, zero=zero, factors=schema if is_table else named, reserved=reserved
     )
-    if parsed.parts[0].absorbed and family in ("negbin", "zip"):
+    if parsed.parts[0].absorbed and not kind.takes_absorbed:
         others = " + ".join(parsed.variables[i].source.text for i in parsed.parts[0].absorbed)
         fix = (
             f"For the zero part, which R's pscl puts there, pass zero={'~ ' + others!r}."
-            if family == "zip"
+            if zero
             else "Make them terms, or use family='poisson' with vcov='HC1'."
         )
         raise UsageError(
@@ -173,4 +179,4 @@ def make_spec(
         first = {key: label(v) for name, v in (reference or {}).items() for key in keys(name)}
     order = {key: list(map(label, v)) for name, v in (levels or {}).items() for key in keys(name)}
     own = {role: _for_model(measure, schema) for role, measure in given.items()}
-    return Spec(parsed, family, own, zero, required, first, order, is_table, by, left_out)
+    return Spec(parsed, kind, own, zero, required, first, order, is_table, by, left_out)

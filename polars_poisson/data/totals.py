@@ -10,12 +10,13 @@ import polars as pl
 
 from polars_poisson.core.arrays import Array, Scatter, floats, scaled, total
 from polars_poisson.core.blocks import BLOCK_ROWS, Block
+from polars_poisson.core.group_axis import PerGroup
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import fold
 from polars_poisson.data.cells import cell_sums
 from polars_poisson.data.factors import unify
 from polars_poisson.data.reader import Batch
-from polars_poisson.solver.families import saturated_terms
+from polars_poisson.families.special import saturated_terms
 
 _TABLED_COUNTS = 2_048
 # A number this many times its own range from zero is nearly collinear with a constant.
@@ -25,13 +26,13 @@ _FAR = 20
 class Totals(NamedTuple):
     """Weighted sums over the rows: numbers, or arrays with one entry per group."""
 
-    nobs: Any
-    zeros: Any
-    events: Any
-    exposure: Any
-    y_log_exposure: Any
-    y_log_y: Any
-    saturated: Any
+    nobs: PerGroup
+    zeros: PerGroup
+    events: PerGroup
+    exposure: PerGroup
+    y_log_exposure: PerGroup
+    y_log_y: PerGroup
+    saturated: PerGroup
 
 
 @cache
@@ -56,7 +57,7 @@ def row_totals(whole: bool, block: Block) -> Totals:
         )
     return Totals(
         nobs=y.shape[-1] if block.freq is None else total(block.freq),
-        zeros=y.size - np.count_nonzero(block.y),
+        zeros=y.shape[-1] - np.count_nonzero(block.y, axis=-1 if y.ndim > 1 else None),
         events=total(events),
         exposure=exposure,
         y_log_exposure=y_log_exposure,
@@ -72,6 +73,8 @@ class LevelTotals:
     values: pl.Series
     exposure: Array
     events: Array
+
+    per_group = ("exposure", "events")
 
     def __add__(self, other: "LevelTotals") -> "LevelTotals":
         values, places = unify([self.values, other.values])

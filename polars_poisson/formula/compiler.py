@@ -245,8 +245,18 @@ def _instead_of(function: str) -> str:
     return f"Make the column first, with with_columns. Formulas have {', '.join(known)}."
 
 
+def holds_numbers(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or isinstance(dtype, pl.Boolean | pl.Null)
+
+
 def require_numbers(name: str, dtype: pl.DataType) -> None:
-    if not (dtype.is_numeric() or isinstance(dtype, pl.Boolean | pl.Null)):
+    if isinstance(dtype, pl.Enum):
+        raise DataError(
+            f"{name!r} must hold numbers, but it holds the text of an Enum. From Stata, SPSS or "
+            "SAS, "
+            "those are its value labels: remove them, or map them to numbers with replace_strict."
+        )
+    if not holds_numbers(dtype):
         kind = "text" if is_text(dtype) else str(dtype)
         fix = " Convert it to a number, or write C(...) for a factor." * dtype.is_temporal()
         fix += " Cast it, or parse it if it holds dates." * is_text(dtype)

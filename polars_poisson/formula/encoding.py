@@ -30,6 +30,8 @@ class Learnt:
     basis: Basis | None = None
     scores: Array | None = None
 
+    per_group = ("basis",)
+
     @property
     def is_factor(self) -> bool:
         return self.variable.kind == "factor"
@@ -72,6 +74,8 @@ class Encoding:
     learnt: tuple[Learnt, ...]
     parts: tuple[Part, ...]
 
+    per_group = ("learnt",)
+
     @cached_property
     def variables(self) -> tuple[Variable, ...]:
         return tuple(item.variable for item in self.learnt)
@@ -105,6 +109,10 @@ class Encoding:
     def width(self, part: int) -> int:
         terms = range(len(self.parts[part].terms))
         return self.parts[part].intercept + sum(math.prod(self.shape(part, t)) for t in terms)
+
+    @property
+    def total_width(self) -> int:
+        return sum(map(self.width, range(len(self.parts))))
 
     def term_name(self, part: int, term: int) -> str:
         return ":".join(self.variables[i].name for i in self.parts[part].terms[term])

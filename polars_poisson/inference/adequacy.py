@@ -11,16 +11,21 @@ from polars_poisson.core.arrays import Array, floats, scaled, total
 from polars_poisson.core.blocks import Block, Source
 from polars_poisson.core.columns import output
 from polars_poisson.core.errors import FitError
+from polars_poisson.core.group_axis import PerGroup, along_rows
 from polars_poisson.data.dataset import Dataset
+from polars_poisson.data.stacks import FitData
+from polars_poisson.families.poisson import POISSON
+from polars_poisson.families.special import count_mean
 from polars_poisson.inference.estimates import Estimates
-from polars_poisson.solver.families import POISSON, count_mean
 from polars_poisson.solver.products import Form
 from polars_poisson.solver.solution import Solution
 
 _LOG_MEANS = np.linspace(-20, 5, 2_501)
 # Errors are doubted if robust ones differ by this factor, and chance gives that less than once in
 # this many times on either side.
-_MATERIAL_RATIO, _RARITY = 1.2, 200
+_MATERIAL_RATIO, RARITY = 1.2, 200
+# Expected squared scores below this mean that every row is fitted exactly.
+_NO_SPREAD = 1e-6
 # So many rows settle the ratio, unless Pearson's statistic hints at something that they missed.
 _ENOUGH_ROWS, _SUSPECT_DISPERSION = 250_000, 1.5
 _TOO_SMALL = "The counts are too small for the chi-square: {}. Aggregate with to_cells first."
@@ -36,7 +41,7 @@ def _deviance_excess() -> Array:
 
 
 def _fitted(solution: Solution, block: Block) -> Array:
-    return count_mean(solution.evaluate(block)[1][0], block.exposure)
+    return count_mean(solution.evaluate(block).etas[0], block.exposure)
 
 
 def _small_count_sums(solution: Solution, block: Block) -> Array:
@@ -52,16 +57,16 @@ def _small_count_sums(solution: Solution, block: Block) -> Array:
 
 def goodness_of_fit(estimates: Estimates, dataset: Dataset) -> pl.DataFrame:
     statistics, solution, family = estimates.statistics, estimates.solution, estimates.spec.family
-    rows = statistics["nobs"] - statistics["n_separated"]
+    rows = statistics.nobs - statistics.n_separated
     df = (
         rows - solution.effects_rank - sum(len(predictor.free) for predictor in solution.predictors)
     )
     messages: list[str | None]
     if df <= 0:
         messages = ["The model is saturated, so there is nothing to test."] * 2
-    elif family != "poisson":
+    elif not family.fixes_variance:
         messages = [
-            f"The {family} family estimates its own dispersion, so there is nothing to test."
+            f"The {family.name} family estimates its own dispersion, so there is nothing to test."
         ] * 2
     else:
         bias, extra_variance = dataset.rows().reduce(
@@ -76,7 +81,7 @@ def goodness_of_fit(estimates: Estimates, dataset: Dataset) -> pl.DataFrame:
             if inflation > 2
             else None,
         ]
-    values = np.array([statistics["deviance"], statistics["pearson_chi2"]])
+    values = np.array([statistics.deviance, statistics.pearson_chi2])
     p_values = np.where(
         [message is None for message in messages], scipy.special.chdtrc(df, values), np.nan
     )
@@ -97,19 +102,19 @@ def _dispersion_sums(solution: Solution, block: Block) -> Array:
 
 def dispersion_test(estimates: Estimates, dataset: Dataset) -> pl.DataFrame:
     """Cameron and Trivedi's (1990) test: the mean of ((y - mu)^2 - y) / mu is 0 under Poisson."""
-    if estimates.spec.family != "poisson":
+    if not estimates.spec.family.fixes_variance:
         raise FitError(
-            f"The dispersion test is for family='poisson', not {estimates.spec.family!r}."
+            f"The dispersion test is for family='poisson', not {estimates.spec.family.name!r}."
         )
-    solution, nobs = estimates.solution, estimates.statistics["nobs"]
+    solution, nobs = estimates.solution, estimates.statistics.nobs
     first, second = dataset.rows().reduce(partial(_dispersion_sums, solution), solution.block_rows)
-    mean = first / nobs if estimates.statistics["df_residual"] > 0 else np.nan
+    mean = first / nobs if estimates.statistics.df_residual > 0 else np.nan
     with np.errstate(all="ignore"):
         statistic = mean / np.sqrt((second - first * mean) / (nobs - 1) / nobs)
     return output(estimate=mean + 1, statistic=statistic, p_value=scipy.special.ndtr(-statistic))
 
 
-def _spread_sums(solution: Solution, form: Form, scale: float, block: Block) -> Array:
+def _spread_sums(solution: Solution, form: Form, scale: Array, block: Block) -> Array:
     """Squared scores, their mean under the model, and their variance, all weighted by x'Bx."""
     single, family = replace(block, freq=None), solution.family
     products, etas = solution.evaluate(single)
@@ -118,40 +123,47 @@ def _spread_sums(solution: Solution, form: Form, scale: float, block: Block) -> 
         scaled(k, block.weight) for k in family.score_cumulants(etas, block.exposure)
     )
     kept = np.maximum(1 - reach * variance, 0)  # A row pulls the fit towards itself.
-    if scale != 1:  # The fourth cumulant of a negative binomial with this dispersion.
+    if (
+        not family.has_likelihood
+    ):  # The fourth cumulant of a negative binomial with this dispersion.
         variance, cumulant = variance * scale**2, 6 * cumulant * scale**6
     parts = score**2, variance * kept, reach * kept**2 * (cumulant + 2 * variance**2)
     return np.array([total(reach * part, block.freq) for part in parts])
 
 
-def error_ratio(estimates: Estimates, dataset: Dataset) -> float:
+def error_ratio(estimates: Estimates, data: FitData | None) -> PerGroup:
     """Robust errors over the model's own, on average. NaN unless the two clearly differ.
 
     Pearson's ratio would not do: a short exposure with an event makes it huge, and moves no error.
     """
     found = estimates.statistics
-    if estimates.covariance.is_robust or not (found["df_residual"] > 0 < found["scale"]):
-        return np.nan
-    ratio = _error_ratio(estimates, dataset.some_rows(_ENOUGH_ROWS))
-    is_suspect = found["dispersion"] > _SUSPECT_DISPERSION * found["scale"] ** 2
-    if np.isnan(ratio) and is_suspect and dataset.first_pass.read > _ENOUGH_ROWS:
-        return _error_ratio(estimates, dataset.rows())
+    if data is None or estimates.covariance.vcov.is_robust:
+        return found.nobs * np.nan
+    if not isinstance(data, Dataset):
+        return _error_ratio(estimates, data.rows())
+    ratio = _error_ratio(estimates, data.some_rows(_ENOUGH_ROWS))
+    is_suspect = found.dispersion > _SUSPECT_DISPERSION * found.scale**2
+    if np.isnan(ratio) and is_suspect and data.first_pass.read > _ENOUGH_ROWS:
+        return _error_ratio(estimates, data.rows())
     return ratio
 
 
-def _error_ratio(estimates: Estimates, rows: Source) -> float:
+def _error_ratio(estimates: Estimates, rows: Source) -> PerGroup:
     solution, found, count = estimates.solution, estimates.statistics, estimates.solution.count
     size = len(count.free)
-    form = Form.of(count.design, count.free, estimates.covariance.bread[:size, :size])
-    kernel = partial(_spread_sums, solution, form, found["scale"])
+    form = Form.of(count.design, count.free, estimates.covariance.bread[..., :size, :size])
+    kernel = partial(_spread_sums, solution, form, along_rows(found.scale))
     observed, expected, variance = rows.reduce(kernel, solution.block_rows)
-    if not (expected > 1e-6 * found["scale"] ** 2 and variance > 0):
-        return np.nan
-    ratio, shape = np.sqrt(observed / expected), expected**2 / variance
-    below = scipy.special.gammainc(shape, shape * ratio**2)
-    is_high = ratio > _MATERIAL_RATIO and 1 - below < 1 / _RARITY
+    is_known = (found.df_residual > 0) & (expected > _NO_SPREAD * found.scale**2) & (variance > 0)
+    with np.errstate(all="ignore"):
+        ratio, shape = np.sqrt(observed / expected), expected**2 / variance
+        below = scipy.special.gammainc(shape, shape * ratio**2)
+    is_high = (ratio > _MATERIAL_RATIO) & (1 - below < 1 / RARITY)
     # Absorbed effects pull too, and so make the scores of a true model look small.
     is_low = (
-        ratio < 1 / _MATERIAL_RATIO and below < 1 / _RARITY and not count.design.layout.absorbed
+        (ratio > 0)
+        & (ratio < 1 / _MATERIAL_RATIO)
+        & (below < 1 / RARITY)
+        & (not count.design.layout.absorbed)
     )
-    return float(ratio) if is_high or (is_low and ratio > 0) else np.nan
+    return np.where(is_known & (is_high | is_low), ratio, np.nan)[()]

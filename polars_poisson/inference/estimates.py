@@ -1,107 +1,70 @@
-"""Everything that a fit knows without its rows."""
+"""Everything that a fit knows without its rows: for one model, or for a stack of groups."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
-from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 import scipy
 
 from polars_poisson.core.arrays import Array
+from polars_poisson.core.group_axis import PerGroup, taken
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals
 from polars_poisson.formula.centring import uncentring
 from polars_poisson.formula.encoding import Coefficient, Encoding
-from polars_poisson.solver.design import Design, lay_out
+from polars_poisson.inference.covariance.base import Covariance
+from polars_poisson.inference.statistics import Statistics
+from polars_poisson.solver.design import Design, Layout, lay_out
+from polars_poisson.solver.products import Ray
 from polars_poisson.solver.solution import Predictor, Solution
 
-COMPONENTS = ("count", "zero")
 _MANY_ROWS = 10**9
-# With fewer, the scores of the clusters say next to nothing of their own spread.
-FEWEST_CLUSTERS = 5
+# A function feels the separation if its terms cancel along the probe to no less than this share.
+_FELT = 1e-7
+
+
+class Status(IntEnum):
+    OK = 0
+    ALIASED = 1
+    SEPARATED = 2
+    REFERENCE = 3
+    ABSORBED = 4  # An intercept that the first absorbed factor carries.
+    ABSENT = 5  # A column of a stack that the group would not have alone.
 
 
 def design_of(
-    encoding: Encoding, part: int, rows: int = _MANY_ROWS, *, sum_coded: bool = False
+    encoding: Encoding,
+    part: int,
+    rows: int = _MANY_ROWS,
+    *,
+    sum_coded: bool = False,
+    stacked: bool = False,
 ) -> Design:
     absorbed = [encoding.slots[i] for i in encoding.parts[part].absorbed]
-    terms = encoding.design_terms(part, sum_coded=sum_coded)
-    return Design(lay_out(terms, encoding.sizes, absorbed, rows))
+    terms, sizes = encoding.design_terms(part, sum_coded=sum_coded), encoding.sizes
+    return Design(
+        Layout(terms, sizes, expand=True) if stacked else lay_out(terms, sizes, absorbed, rows)
+    )
 
 
-def coefficient_names(encoding: Encoding) -> list[tuple[int, Coefficient]]:
-    """Every column of every part, with the part's number."""
-    return [(k, name) for k in range(len(encoding.parts)) for name in encoding.coefficients(k)]
-
-
-@dataclass(frozen=True, eq=False)
-class Covariance:
-    """A covariance over the free solver columns. `bread` is the inverse of the information.
-
-    A robust variance is undefined if it does not exceed the same form of `floor`. It is then
-    rounding error, which is `noise` times the bread, or it rests on rows that are fitted `exact`ly.
-    """
-
-    bread: Array
-    matrix: Array
-    noise: Array | None = None
-    exact: Array | None = None
-    kind: str = "model"
-    cluster: tuple[str, ...] = ()
-    cluster_counts: tuple[int, ...] = ()
-
-    @cached_property
-    def floor(self) -> Array | None:
-        if self.noise is None:
-            return None
-        floor: Array = self.noise[..., None, None] * self.bread
-        return floor if self.exact is None else floor + self.exact
-
-    @property
-    def n_clusters(self) -> float:
-        """In the smallest way."""
-        return min(self.cluster_counts, default=np.nan)
-
-    @property
-    def has_too_few_clusters(self) -> bool:
-        return len(self.cluster_counts) == 1 and self.n_clusters < FEWEST_CLUSTERS
-
-    @property
-    def description(self) -> str:
-        if not self.cluster:
-            return f"{self.kind} errors"
-        counts = [f" ({count:,} clusters)" for count in self.cluster_counts]
-        ways = " and ".join(map("".join, zip_longest(self.cluster, counts, fillvalue="")))
-        return f"errors clustered on {ways}"
-
-    @property
-    def is_robust(self) -> bool:
-        return self.kind != "model" or bool(self.cluster)
-
-    @property
-    def label(self) -> str:
-        return f"cluster({', '.join(self.cluster)})" if self.cluster else self.kind
-
-    def variances(self, rows: Array | None = None) -> Array:
-        """Of linear functions of the solver columns, by default of the columns themselves."""
-
-        def form(matrix: Array) -> Array:
-            return matrix.diagonal(0, -2, -1) if rows is None else np.vecdot(rows @ matrix, rows)
-
-        return defined(form(self.matrix), None if self.floor is None else form(self.floor))
-
-
-def defined(variance: Array, floor: Array | None) -> Array:
-    if floor is None:
-        return np.maximum(variance, 0)
-    return np.where((variance > floor) | ((floor == 0) & (variance == 0)), variance, np.nan)
+def owned_columns(design: Design, totals: Sequence[LevelTotals], groups: int) -> Array:
+    """The columns that each group would have alone. Its reference is the first level it has."""
+    owned = np.ones((groups, design.layout.width), bool)
+    for term in design.layout.terms:
+        mask = np.ones((groups, 1), bool)
+        for factor, coding in zip(term.factors, term.codings, strict=True):
+            seen = totals[factor].exposure > 0
+            own = seen if coding == "full" else (seen & (seen.cumsum(axis=1) > 1))[:, 1:]
+            mask = (own[:, :, None] & mask[:, None, :]).reshape(groups, -1)
+        owned[:, term.columns] = mask
+    return owned
 
 
 @dataclass(frozen=True, eq=False)
 class Estimates:
-    """Vectors here run over all columns of all parts. `statistics` are `glance`'s numbers.
+    """Vectors here run over all columns of all parts. `extra` holds more numbers for `glance`.
 
     Linear functions are of the `coefficients` as they were fitted, with far numbers centred.
     `values`, `std_errors` and `status` are of the coefficients that the formula names.
@@ -111,36 +74,52 @@ class Estimates:
     encoding: Encoding
     solution: Solution
     covariance: Covariance
-    statistics: Mapping[str, Any]
+    statistics: Statistics
     level_totals: Sequence[LevelTotals]
     dropped: Mapping[str, int] = field(default_factory=dict)
-    error_ratio: float = np.nan  # Kept only by a loaded fit. See `adequacy.error_ratio`.
+    extra: Mapping[str, float] = field(default_factory=dict)
+
+    per_group = ("encoding", "solution", "covariance", "statistics", "level_totals")
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """The shape of the group axis."""
+        return np.shape(self.statistics.nobs)
 
     @cached_property
     def names(self) -> list[tuple[int, Coefficient]]:
-        return coefficient_names(self.encoding)
+        """Every column of every part, with the part's number."""
+        parts = range(len(self.encoding.parts))
+        return [(k, name) for k in parts for name in self.encoding.coefficients(k)]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Names that are unique over the parts: those of the zero part start with `zero_`."""
+        parts = self.spec.family.parts
+        return [f"{parts[k]}_{name.name}" if k else name.name for k, name in self.names]
 
     @cached_property
     def status(self) -> Array:
         parts = []
-        for predictor in self.solution.predictors:
-            status = np.full(predictor.design.layout.width, "ok", object)
-            status[predictor.separated], status[predictor.aliased] = "separated", "aliased"
-            status[:1] = "absorbed" if predictor.design.layout.absorbed else status[:1]
+        for own in self.solution.predictors:
+            status = np.where(own.aliased, Status.ALIASED, own.separated * Status.SEPARATED)
+            if own.design.layout.absorbed:
+                status[0] = Status.ABSORBED
+            if self.groups:
+                status[~owned_columns(own.design, self.level_totals, len(status))] = Status.ABSENT
             parts.append(status)
-        status = np.concatenate(parts)
+        status = np.concatenate(parts, axis=-1)
         if self.uncentring is not None:
-            status[(abs(self.uncentring) @ (status == "separated") > 0) & (status == "ok")] = (
-                "separated"
-            )
+            is_reached = abs(self.uncentring) @ (status == Status.SEPARATED) > 0
+            status[is_reached & (status == Status.OK)] = Status.SEPARATED
         return status
 
     @cached_property
-    def uncentring(self) -> Any:
+    def uncentring(self) -> "scipy.sparse.csr_array | None":
         if (matrix := uncentring(self.encoding)) is None:
             return None
         # An aliased column is left out, so it adds nothing to its margins.
-        is_aliased = self.solution.is_aliased
+        is_aliased = np.concatenate([p.aliased for p in self.solution.predictors])
         diagonal = scipy.sparse.diags_array
         return (matrix @ diagonal(~is_aliased * 1.0) + diagonal(is_aliased * 1.0)).tocsr()
 
@@ -155,24 +134,22 @@ class Estimates:
 
     def centring_reaches(self, columns: Array) -> bool:
         """Whether leaving out the marked columns would make the centres part of the model."""
-        return self.uncentring is not None and bool(
-            self.uncentring[columns][:, ~columns].count_nonzero()
-        )
+        matrix = self.uncentring
+        return matrix is not None and bool(matrix[columns][:, ~columns].count_nonzero())
 
     @cached_property
     def coefficients(self) -> Array:
-        return np.concatenate(
-            [p.coefficients[: p.design.layout.width] for p in self.solution.predictors]
-        )
+        own = [p.coefficients[..., : p.design.layout.width] for p in self.solution.predictors]
+        return np.concatenate(own, axis=-1)
 
     @cached_property
     def std_errors(self) -> Array:
-        variances = np.zeros(len(self.coefficients))
-        variances[self.free] = self.covariance.variances()
+        variances = np.zeros(self.coefficients.shape)
+        variances[..., self.free] = self.covariance.variances()
         if self.uncentring is not None or any(p.design.derived for p in self.solution.predictors):
             rows = self.to_solver(self.as_fitted(np.eye(len(variances))))
             variances = self.covariance.variances(rows)
-        errors: Array = np.sqrt(np.where(self.status == "ok", variances, np.nan))
+        errors: Array = np.sqrt(np.where(self.status == Status.OK, variances, np.nan))
         return errors
 
     @cached_property
@@ -185,40 +162,72 @@ class Estimates:
         return np.concatenate([predictor.free + start for predictor, start in pairs])
 
     def _by_part(self, rows: Array) -> list[tuple[Predictor, Array]]:
-        return list(
-            zip(self.solution.predictors, np.split(rows, self._starts[1:-1], axis=1), strict=True)
-        )
+        parts = np.split(rows, self._starts[1:-1], axis=-1)
+        return list(zip(self.solution.predictors, parts, strict=True))
 
     def to_solver(self, rows: Array) -> Array:
         """Linear functions of the coefficients as functions of the free solver columns."""
-        return np.hstack(
-            [p.design.to_solver_rows(own)[:, p.free] for p, own in self._by_part(rows)]
-        )
+        parts = [p.design.to_solver_rows(own)[..., p.free] for p, own in self._by_part(rows)]
+        return np.concatenate(parts, axis=-1)
 
     def estimable(self, rows: Array) -> Array:
         """Whether the data determine each linear function. Aliased columns count as left out."""
-        result = np.asarray(~rows[:, np.isin(self.status, ("aliased", "absorbed"))].any(axis=1))
+        is_left_out = (self.status == Status.ALIASED) | (self.status == Status.ABSORBED)
+        result = np.asarray(~((rows != 0) & is_left_out[..., None, :]).any(axis=-1))
         for predictor, own in self._by_part(rows):
-            touched = own[:, predictor.separated].any(axis=1)
+            touched = ((own != 0) & predictor.separated[..., None, :]).any(axis=-1)
             if predictor.limit_probe is not None:
-                probe = predictor.limit_probe.vector[: own.shape[1]]
-                touched &= np.abs(own @ probe) > 1e-7 * (np.abs(own) @ np.abs(probe))
+                probe = predictor.limit_probe.vector[..., None, : own.shape[-1]]
+                touched &= np.abs(np.vecdot(own, probe)) > _FELT * np.vecdot(abs(own), abs(probe))
             result &= ~touched
         return result
 
     @property
-    def degrees(self) -> float:
+    def degrees(self) -> PerGroup:
         """The degrees of freedom of the default reference distribution: infinite for z."""
-        if self.covariance.cluster_counts:
+        if self.covariance.cluster_counts is not None:
             return self.covariance.n_clusters - 1.0
-        return (
-            float(self.statistics["df_residual"]) if self.spec.family == "quasipoisson" else np.inf
+        return np.inf if self.spec.family.has_likelihood else self.statistics.df_residual
+
+    def alone(self, at: int) -> "Estimates":
+        """One group of a stack, as the fit that it would have had by itself."""
+        own, is_owned = taken(self, at), self.status[at] != Status.ABSENT
+        totals = [levels.take(np.flatnonzero(levels.exposure)) for levels in own.level_totals]
+        levels = (item.values for item in totals)
+        learnt = [
+            replace(i, levels=next(levels)) if i.is_factor else i for i in own.encoding.learnt
+        ]
+        encoding = replace(own.encoding, learnt=tuple(learnt))
+        predictors = tuple(
+            _narrowed(predictor, design_of(encoding, k, 1), columns)
+            for k, (predictor, columns) in enumerate(own._by_part(is_owned))
+        )
+        active = np.concatenate(
+            [p.free_part(np.ones(len(p.free), bool)) for p in own.solution.predictors]
+        )
+        information = own.solution.information[np.ix_(active, active)]
+        return replace(
+            own,
+            encoding=encoding,
+            solution=replace(own.solution, predictors=predictors, information=information),
+            covariance=own.covariance.among(active),
+            level_totals=totals,
         )
 
-    @cached_property
-    def scoring(self) -> tuple[Predictor, ...]:
-        """The predictors in the layout for many rows, which is also that of a loaded fit."""
-        return tuple(
-            replace(p, design=replace(p.design, layout=design_of(self.encoding, k).layout))
-            for k, p in enumerate(self.solution.predictors)
-        )
+
+def _narrowed(predictor: Predictor, design: Design, columns: Array) -> Predictor:
+    def narrow(ray: Ray | None) -> Ray | None:
+        return ray._replace(vector=ray.vector[columns]) if ray and ray.vector.any() else None
+
+    assert predictor.active is not None
+    return Predictor(
+        design=design,
+        free=np.flatnonzero(predictor.active[columns]),
+        coefficients=predictor.coefficients[columns],
+        rank=predictor.rank,
+        aliased=predictor.aliased[columns],
+        separated=predictor.separated[columns],
+        directions=tuple(filter(None, map(narrow, predictor.directions))),
+        alias_probe=narrow(predictor.alias_probe),
+        limit_probe=narrow(predictor.limit_probe),
+    )

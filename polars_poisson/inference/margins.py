@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, product
-from typing import Any
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from polars_poisson.core.arrays import Array, scaled, total
 from polars_poisson.core.blocks import Block
-from polars_poisson.core.columns import output, with_keys
+from polars_poisson.core.columns import flattened, output, refuse_overwrite, with_keys
 from polars_poisson.core.errors import (
     FitError,
     UsageError,
@@ -20,14 +20,14 @@ from polars_poisson.core.errors import (
     suggestion,
     warn,
 )
-from polars_poisson.data.dataset import Dataset
+from polars_poisson.core.group_axis import PerGroup, along_rows
+from polars_poisson.data.stacks import FitData
 from polars_poisson.data.totals import risk_and_events
 from polars_poisson.formula.encoding import Learnt
 from polars_poisson.inference import wald
-from polars_poisson.inference.estimates import Estimates
-from polars_poisson.solver.likelihood import free_part
+from polars_poisson.inference.estimates import Estimates, Status
 from polars_poisson.solver.products import Products
-from polars_poisson.solver.solution import Solution
+from polars_poisson.solver.solution import Solution, free_part
 
 
 def _position(estimates: Estimates, name: str) -> int:
@@ -58,17 +58,29 @@ def _is_additive(estimates: Estimates, positions: Sequence[int]) -> bool:
     return apart and len(estimates.encoding.parts) == 1
 
 
-def _set_levels(block: Block, slots: Sequence[int], levels: Sequence[Any]) -> Block:
+def _set_levels(block: Block, slots: Sequence[int], levels: Array) -> Block:
     codes = list(block.codes)
     for slot, level in zip(slots, levels, strict=True):
-        codes[slot] = np.broadcast_to(level, len(block))
-    return replace(block, codes=tuple(codes))
+        codes[slot] = np.broadcast_to(level, block.y.shape)
+    return replace(block, codes=tuple(codes), columns=None)
 
 
-def _counterfactual_sums(
-    solution: Solution, slots: Sequence[int], settings: Array, block: Block
-) -> tuple[Array, Array, float]:
+class _Counterfactual(NamedTuple):
     """Per setting, the expected events if all rows had it, and their gradient."""
+
+    events: Array
+    gradients: Array
+    exposure: PerGroup
+
+
+class _LogRates(NamedTuple):
+    values: Array
+    gradients: Array
+
+
+def _counterfactual(
+    solution: Solution, slots: Sequence[int], settings: Array, block: Block
+) -> _Counterfactual:
     events, gradients = [], []
     for levels in settings:
         products = [
@@ -81,37 +93,46 @@ def _counterfactual_sums(
         gradients.append(
             free_part(solution.predictors, [x.transposed(scaled(mean, s)) for x, s in slopes])
         )
-    return np.array(events), np.array(gradients), total(risk_and_events(block)[0])
+    exposure = total(risk_and_events(block)[0])
+    return _Counterfactual(np.stack(events, axis=-1), np.stack(gradients, axis=-2), exposure)
 
 
-def _log_rates(
-    estimates: Estimates, dataset: Dataset | None, positions: Sequence[int]
-) -> tuple[Array, Array]:
-    """Log rates and their gradients for every setting, last factor fastest.
+def _is_determined(estimates: Estimates) -> bool:
+    return not np.isin(estimates.status, (Status.ALIASED, Status.SEPARATED)).any()
 
-    Without a dataset they are relative to the first setting, which needs an additive model.
+
+def _log_rates(estimates: Estimates, data: FitData | None, positions: Sequence[int]) -> _LogRates:
+    """For every setting, last factor fastest.
+
+    Without data they are relative to the first setting, which needs an additive model.
     """
     solution, encoding = estimates.solution, estimates.encoding
     slots = [encoding.slots[i] for i in positions]
     settings = np.array(list(product(*(range(encoding.learnt[i].size) for i in positions))))
-    shifts_suffice = dataset is None or (
-        _is_additive(estimates, positions) and (estimates.status == "ok").all()
+    shifts_suffice = data is None or (
+        _is_additive(estimates, positions) and _is_determined(estimates)
     )
-    log_rates, gradients = np.zeros(1), np.zeros((1, len(solution.information)))
-    if dataset:
+    values, gradients = np.zeros(1), np.zeros((1, solution.information.shape[-1]))
+    if data:
         kernel = partial(
-            _counterfactual_sums, solution, slots, settings[:1] if shifts_suffice else settings
+            _counterfactual, solution, slots, settings[:1] if shifts_suffice else settings
         )
-        events, gradients, exposure = dataset.source().reduce(kernel, solution.block_rows)
+        events, gradients, exposure = data.source().reduce(kernel, solution.block_rows)
         with np.errstate(all="ignore"):
             events = np.where(events > 0, events, np.nan)  # A level without events has no estimate.
-            log_rates, gradients = np.log(events / exposure), gradients / events[:, None]
+            values, gradients = np.log(events / along_rows(exposure)), gradients / events[..., None]
     if shifts_suffice:
         shifts = level_rows(estimates, slots, settings)
         shifts = shifts - shifts[0]
-        shifts[~estimates.estimable(shifts)] = np.nan
-        return log_rates + shifts @ estimates.coefficients, gradients + estimates.to_solver(shifts)
-    return log_rates, gradients
+        shifts = np.where(estimates.estimable(shifts)[..., None], shifts, np.nan)
+        values = values + np.vecdot(shifts, estimates.coefficients[..., None, :])
+        gradients = gradients + estimates.to_solver(shifts)
+    return _LogRates(values, gradients)
+
+
+def _seen(estimates: Estimates, position: int) -> Array:
+    """The levels that each group has."""
+    return estimates.level_totals[estimates.encoding.slots[position]].exposure > 0
 
 
 def level_rows(estimates: Estimates, slots: Sequence[int], settings: Array) -> Array:
@@ -119,18 +140,17 @@ def level_rows(estimates: Estimates, slots: Sequence[int], settings: Array) -> A
     zeros, encoding = np.zeros(len(settings), np.intp), estimates.encoding
     values = sum(item.size for item in encoding.learnt if not item.is_factor)
     block = _set_levels(
-        Block((zeros,) * len(encoding.factors), (zeros,) * values, zeros), slots, list(settings.T)
+        Block((zeros,) * len(encoding.factors), (zeros,) * values, zeros), slots, settings.T
     )
     rows = Products(estimates.solution.count.design, block).rows()
-    return np.pad(rows, ((0, 0), (0, len(estimates.status) - rows.shape[1])))
+    return np.pad(rows, ((0, 0), (0, len(estimates.names) - rows.shape[1])))
 
 
 def _warn_of_gaps(log_rates: Array, item: Learnt) -> None:
     if np.isnan(log_rates).any():
         warn(
             f"Some rates by {item.variable.name!r} are null: the data do not determine them "
-            "for "
-            "every row."
+            "for every row."
         )
 
 
@@ -140,31 +160,35 @@ def _keys(item: Learnt, at: Array) -> pl.DataFrame:
 
 
 def adjusted_rates(
-    estimates: Estimates, dataset: Dataset, factor: str, per: float, conf_level: float
+    estimates: Estimates, data: FitData | None, factor: str, per: float, conf_level: float
 ) -> pl.DataFrame:
     check_per(per)
     estimates.spec.require_rate()
     if estimates.encoding.parts[0].absorbed:
         raise FitError(
             "Adjusted rates need the errors of the absorbed effects, which are not computed. "
-            "Use "
-            "rate_ratios()."
+            "Use rate_ratios()."
         )
     item = estimates.encoding.learnt[position := _position(estimates, factor)]
-    log_rates, gradients = _log_rates(estimates, dataset, [position])
-    _warn_of_gaps(log_rates, item)
-    errors = wald.std_errors(estimates, gradients)
-    found = wald.wald_columns(
-        log_rates + np.log(per), errors, estimates.degrees, conf_level, exponentiate=True
+    (log_rates, gradients), seen = (
+        _log_rates(estimates, data, [position]),
+        _seen(estimates, position),
     )
-    limits = {name: found[name] for name in ("conf_low", "conf_high")}
-    rates = output(rate=found["estimate"], std_error=found["estimate"] * errors, **limits)
-    return with_keys(_keys(item, np.arange(item.size)), rates)
+    _warn_of_gaps(log_rates[seen], item)
+    errors = wald.std_errors(estimates, np.where(seen[..., None], gradients, np.nan))
+    degrees = along_rows(estimates.degrees)
+    found = wald.wald_columns(
+        log_rates + np.log(per), errors, degrees, conf_level, exponentiate=True
+    )
+    numbers = {"rate": found.estimate, "std_error": found.estimate * errors}
+    numbers |= {"conf_low": found.conf_low, "conf_high": found.conf_high}
+    refuse_overwrite([item.variable.name], numbers, "Rename it first.")
+    return flattened(_keys(item, np.arange(item.size)), seen, **numbers)
 
 
 def rate_ratios(
     estimates: Estimates,
-    dataset: Dataset | None,
+    data: FitData | None,
     factor: str,
     within: str | None,
     pairs: str,
@@ -175,40 +199,44 @@ def rate_ratios(
     if len(set(positions)) < len(positions):
         raise UsageError("within= must name another factor.")
     additive = _is_additive(estimates, positions)
-    if not additive and (dataset is None or estimates.encoding.parts[0].absorbed):
+    if not additive and (data is None or estimates.encoding.parts[0].absorbed):
         raise FitError(
             f"{factor!r} interacts with other variables, so its ratios are averages over the data. "
             "These are not available for a loaded fit or with absorbed factors; use contrast()."
         )
-    determined = (
-        np.isin(estimates.status, ("ok", "absorbed")).all() or estimates.encoding.parts[0].absorbed
-    )
+    determined = _is_determined(estimates) or estimates.encoding.parts[0].absorbed
     log_rates, gradients = _log_rates(
-        estimates, None if additive and determined else dataset, positions
+        estimates, None if additive and determined else data, positions
     )
-    item = estimates.encoding.learnt[positions[-1]]
-    _warn_of_gaps(log_rates, item)
-    chosen = (
-        combinations(range(item.size), 2) if pairs == "all" else product([0], range(1, item.size))
-    )
-    versus, level = np.array(list(chosen)).T
-    strata = np.repeat(np.arange(len(log_rates) // item.size), len(level))
+    item, seen = estimates.encoding.learnt[positions[-1]], _seen(estimates, positions[-1])
+    references = seen.argmax(axis=-1)  # A group's own is the first level that it has.
+    bases = range(item.size) if pairs == "all" else np.unique(references)
+    versus, level = np.array([(a, b) for a in bases for b in range(a + 1, item.size)]).T
+    strata = np.repeat(np.arange(log_rates.shape[-1] // item.size), len(level))
     versus, level = (np.resize(side, len(strata)) for side in (versus, level))
+    shown = (
+        seen[..., level]
+        & seen[..., versus]
+        & ((versus == along_rows(references)) | (pairs == "all"))
+    )
+    if within is not None:
+        shown &= _seen(estimates, positions[0])[..., strata]
     top, bottom = strata * item.size + level, strata * item.size + versus
     with np.errstate(invalid="ignore"):
-        ratios = log_rates[top] - log_rates[bottom]
-    errors = wald.std_errors(estimates, gradients[top] - gradients[bottom])
+        ratios = log_rates[..., top] - log_rates[..., bottom]
     ratios = np.where(np.isfinite(ratios), ratios, np.nan)
-    found = wald.wald_columns(ratios, errors, estimates.degrees, conf_level, exponentiate=True)
-    numbers = {name: found[name] for name in ("estimate", "conf_low", "conf_high", "p_value")}
-    result = output(
-        level=_keys(item, level).to_series(), versus=_keys(item, versus).to_series(), **numbers
-    )
-    return (
-        result
-        if within is None
-        else with_keys(_keys(estimates.encoding.learnt[positions[0]], strata), result)
-    )
+    _warn_of_gaps(ratios[shown], item)
+    slopes = np.where(shown[..., None], gradients[..., top, :] - gradients[..., bottom, :], np.nan)
+    errors, degrees = wald.std_errors(estimates, slopes), along_rows(estimates.degrees)
+    found = wald.wald_columns(ratios, errors, degrees, conf_level, exponentiate=True)
+    numbers = {
+        name: getattr(found, name) for name in ("estimate", "conf_low", "conf_high", "p_value")
+    }
+    labels = output(level=_keys(item, level).to_series(), versus=_keys(item, versus).to_series())
+    if within is not None:
+        labels = with_keys(_keys(estimates.encoding.learnt[positions[0]], strata), labels)
+        refuse_overwrite(labels.columns, numbers, "Rename it first.")
+    return flattened(labels, shown, **numbers)
 
 
 def relativities(estimates: Estimates, conf_level: float) -> pl.DataFrame:
@@ -242,15 +270,7 @@ def relativities(estimates: Estimates, conf_level: float) -> pl.DataFrame:
         found = wald.wald_columns(values, errors, estimates.degrees, conf_level, exponentiate=True)
         factor = [encoding.term_name(0, index)] * len(levels)
         frames.append(
-            (
-                factor,
-                levels,
-                exposure,
-                events,
-                found["estimate"],
-                found["conf_low"],
-                found["conf_high"],
-            )
+            (factor, levels, exposure, events, found.estimate, found.conf_low, found.conf_high)
         )
     names = "factor", "level", "exposure", "events", "relativity", "conf_low", "conf_high"
     return output(

@@ -17,7 +17,7 @@ from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.learning import MAX_COLUMNS
 from polars_poisson.formula.encoding import Encoding
 from polars_poisson.formula.terms import Part
-from polars_poisson.inference.estimates import Estimates, design_of
+from polars_poisson.inference.estimates import Estimates, Status, design_of
 from polars_poisson.inference.refit import score_statistic
 from polars_poisson.inference.same_rows import check_same_rows
 from polars_poisson.inference.term_tests import choose_test, tested
@@ -25,6 +25,9 @@ from polars_poisson.inference.wald import wald_statistic
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.linalg import null_space
 from polars_poisson.solver.systems.absorbed import dependent_columns
+
+# Sums that differ by less, and a score statistic below this, are rounding error.
+_SAME_SUM, _NO_SCORE = 1e-10, 1e-6
 
 
 class Candidate(NamedTuple):
@@ -82,7 +85,7 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
     inner, outer = small.estimates, large.estimates
     own, other = small.dataset.first_pass.totals, large.dataset.first_pass.totals
     if not np.allclose(
-        (own.exposure, own.y_log_exposure), (other.exposure, other.y_log_exposure), rtol=1e-10
+        (own.exposure, own.y_log_exposure), (other.exposure, other.y_log_exposure), rtol=_SAME_SUM
     ):
         raise FitError("The fits are not nested: their exposures or offsets differ.")
     joint = _joint_encoding(inner.encoding, outer.encoding)
@@ -92,15 +95,15 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
         embeddings = [_embedding(source, joint, part, (small.name, large.name)) for part in parts]
     except (FormulaError, DataError) as error:
         raise FitError(f"The fits are not on the same data. {error}") from None
-    noise = 1e-6 * max(1.0, np.nan_to_num(inner.statistics["dispersion"]))
+    noise = _NO_SCORE * max(1.0, np.nan_to_num(inner.statistics.dispersion))
     if score_statistic(source, inner.solution, inner.solution.predictors) > noise:
         raise FitError(
             f"The fits are not on the same rows: {small.name!r} does not fit the data of "
             f"{large.name!r}."
         )
-    quasi = "quasipoisson" in (inner.spec.family, outer.spec.family)
-    statistic, factor = ("deviance", 1) if quasi else ("log_lik", -2)
-    change = factor * (inner.statistics[statistic] - outer.statistics[statistic])
+    change = inner.statistics.deviance - outer.statistics.deviance
+    if inner.spec.family.has_likelihood and outer.spec.family.has_likelihood:
+        change = 2 * (outer.statistics.log_lik - inner.statistics.log_lik)
     if test == "rao":
         wider = [
             replace(p, design=replace(p.design, layout=design_of(joint, len(parts) + k).layout))
@@ -109,7 +112,7 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
         return change, score_statistic(source, inner.solution, wider)
     if test != "wald":
         return change, change
-    testable = np.isin(outer.status, ("ok", "separated"))
+    testable = np.isin(outer.status, (Status.OK, Status.SEPARATED))
     free_rows = null_space(scipy.linalg.block_diag(*embeddings)[:, testable])
     if len(free_rows) != outer.solution.rank - inner.solution.rank:
         raise FitError("A Wald test cannot test absorbed factors. Use test='lr'.")
@@ -119,14 +122,14 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
 
 
 def _adds_theta(small: Candidate, large: Candidate, test: str) -> bool:
-    families = small.estimates.spec.family, large.estimates.spec.family
-    if families == ("poisson", "negbin") and test == "lr":
+    inner, outer = small.estimates.spec.family, large.estimates.spec.family
+    if outer.at_boundary == inner.name and test == "lr":
         return True
-    if families[0] != families[1] and set(families) != {"poisson", "quasipoisson"}:
+    if not (isinstance(inner, type(outer)) or isinstance(outer, type(inner))):
         raise FitError(
-            f"There is no {test} test of family {families[0]!r} against {families[1]!r}. Across "
-            "families, only "
-            "poisson against negbin has a likelihood-ratio test; rank others with compare()."
+            f"There is no {test} test of family {inner.name!r} against {outer.name!r}. Across "
+            "families, only poisson against negbin has a likelihood-ratio test; rank others with "
+            "compare()."
         )
     return False
 
@@ -146,8 +149,8 @@ def nested_tests(fits: Sequence[Candidate], test: str | None) -> pl.DataFrame:
     without_theta = np.where(df > 1, scipy.special.chdtrc(df - 1, statistic), 0)
     return output(
         model=[fit.name for fit in fits],
-        df_residual=np.array([fit.estimates.statistics["df_residual"] for fit in fits]),
-        deviance=np.array([fit.estimates.statistics["deviance"] for fit in fits]),
+        df_residual=np.array([fit.estimates.statistics.df_residual for fit in fits]),
+        deviance=np.array([fit.estimates.statistics.deviance for fit in fits]),
         df=df,
         deviance_change=change,
         statistic=statistic,

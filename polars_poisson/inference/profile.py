@@ -11,21 +11,20 @@ from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import FitError, UsageError, warn
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.dataset import Dataset
-from polars_poisson.inference.covariance.sandwich import model_covariance
-from polars_poisson.inference.estimates import Estimates
-from polars_poisson.inference.refit import for_loss, problem_of, require_converged, restricted
+from polars_poisson.inference.covariance.base import ModelBased
+from polars_poisson.inference.estimates import Estimates, Status
+from polars_poisson.inference.refit import problem_of, recoded, restricted
 from polars_poisson.inference.statistics import separated_rows
 from polars_poisson.inference.wald import cutoff
 from polars_poisson.solver.climbing import Problem, climb, climb_cold
-from polars_poisson.solver.families import NegativeBinomial
 from polars_poisson.solver.separation import identify
 from polars_poisson.solver.solution import Solution
-from polars_poisson.solver.solve import solve
 from polars_poisson.solver.systems.absorbed import solve_absorbed
 
 _MAX_DOUBLINGS = 60
 # A difference in the root of the loss that is more than the precision of the fits.
 _CLEAR_RISE = 0.01
+_SAME_LOSS, _ROOT_PRECISION = 1e-6, 1e-8
 # How often the way to a value may be halved before its fit is given up.
 _MAX_SPLITS = 8
 
@@ -40,12 +39,8 @@ class _Profile:
     def __init__(self, problem: Problem, full: Solution, column: int) -> None:
         self.problem, self.full, self.column = problem, full, column
         count, design = full.count, problem.designs[0]
-        self.family = (
-            replace(full.family, expected=False)
-            if isinstance(full.family, NegativeBinomial)
-            else full.family
-        )
-        self.others = np.setdiff1d(np.arange(design.layout.width), np.r_[count.aliased, column])
+        self.family = full.family.for_profile() or full.family
+        self.others = np.setdiff1d(np.flatnonzero(~count.aliased), [column])
         simple = count.is_regular or design.layout.absorbed
         self.reduced = count if simple else identify(problem.source, design, self.others)
         self.done: dict[float, Array] = {}
@@ -67,9 +62,7 @@ class _Profile:
         if design.layout.absorbed:
             for own in (start, held):
                 if own is not None:
-                    yield solve_absorbed(
-                        problem.source, design, self.others, problem.precision, own
-                    )
+                    yield solve_absorbed(problem, self.others, own)
             return
         reduced = replace(self.reduced, free=np.intersect1d(self.reduced.free, self.others))
         if count.is_regular:
@@ -77,7 +70,7 @@ class _Profile:
             yield climb(problem, self.family, tangent)
         if start is not None:
             yield climb(problem, self.family, [replace(reduced, coefficients=start)])
-        yield climb_cold(problem, replace(reduced, coefficients=held), self.family)
+        yield climb_cold(problem, self.family, replace(reduced, coefficients=held))
 
     def is_flat(self) -> bool:
         """Whether the same rows are separated with the coefficient held, so that it is free."""
@@ -87,7 +80,7 @@ class _Profile:
             self.problem.source.reduce(partial(separated_rows, own.count))
             for own in (solution, self.full)
         )
-        return held == free
+        return bool(held == free)
 
     def loss(self, value: float, limit: float, splits: int = _MAX_SPLITS) -> float:
         """A fit that has not converged bounds the loss from above, which may be enough to know."""
@@ -95,9 +88,9 @@ class _Profile:
         for solution in self._attempts(value):
             if solution.converged:
                 self.done[value] = solution.count.coefficients
-                return solution.loss
+                return float(solution.loss)
             least = np.fmin(least, solution.loss)
-        if least < self.full.deviance + 1e-6:
+        if least < self.full.deviance + _SAME_LOSS:
             return float(least)
         if not splits:
             raise FitError("A fit along the profile likelihood did not converge.")
@@ -115,13 +108,15 @@ def _crossing(rise: Callable[[float], float], start: float, step: float) -> floa
     near, stride = start, step if inside else -step
     for _ in range(_MAX_DOUBLINGS):
         if (rise(near + stride) < 0) != inside:
-            return float(scipy.optimize.brentq(rise, near, near + stride, xtol=1e-8 * abs(step)))
+            return float(
+                scipy.optimize.brentq(rise, near, near + stride, xtol=_ROOT_PRECISION * abs(step))
+            )
         near, stride = near + stride, 2 * stride
     return step * np.inf
 
 
 def _limits(estimates: Estimates, problem: Problem, column: int, z: float) -> tuple[float, float]:
-    full, scale = estimates.solution, estimates.statistics["scale"]
+    full, scale = estimates.solution, estimates.statistics.scale
     profile, limit = _Profile(problem, full, column), full.deviance + (z * scale) ** 2
     estimate, error = estimates.coefficients[column], estimates.std_errors[column]
 
@@ -129,7 +124,7 @@ def _limits(estimates: Estimates, problem: Problem, column: int, z: float) -> tu
     def rise(value: float) -> float:
         return float(np.sqrt(max(profile.loss(value, limit) - full.deviance, 0)) / scale - z)
 
-    if estimates.status[column] == "ok":
+    if estimates.status[column] == Status.OK:
         low, high = (
             _crossing(rise, estimate + side * z * error, side * error / 8) for side in (-1, 1)
         )
@@ -146,9 +141,9 @@ def _limits(estimates: Estimates, problem: Problem, column: int, z: float) -> tu
 
 
 def check_profile(estimates: Estimates) -> None:
-    if estimates.spec.family == "zip":
-        raise UsageError("conf_method='profile' is not supported with family='zip'.")
-    if estimates.covariance.is_robust:
+    if (family := estimates.spec.family).for_profile() is None:
+        raise UsageError(f"conf_method='profile' is not supported with family={family.name!r}.")
+    if estimates.covariance.vcov.is_robust:
         raise UsageError(
             "Profile limits trust the likelihood, so they cannot use robust errors. Call "
             "with_vcov('model') first."
@@ -159,21 +154,18 @@ def profile_limits(estimates: Estimates, dataset: Dataset, conf_level: float) ->
     """Lower and upper limits, a row for each coefficient."""
     check_profile(estimates)
     limits = np.full((len(estimates.status), 2), np.nan)
-    if estimates.statistics["scale"] > 0:
+    if estimates.statistics.scale > 0:
         z, width = cutoff(conf_level), len(limits)
 
         @cache
         def fitted(at_zero: bool) -> tuple[Estimates, Problem]:
             own = dataset.uncentred() if at_zero else dataset
             problem = problem_of(own, own.source())
-            if not at_zero:
-                return estimates, for_loss(problem)
-            solution = require_converged(solve(problem))
-            errors = model_covariance(solution.information, estimates.statistics)
-            again = replace(estimates, encoding=own.encoding, solution=solution, covariance=errors)
-            return again, for_loss(problem)
+            return recoded(
+                estimates, own, problem, ModelBased()
+            ) if at_zero else estimates, problem.for_loss()
 
-        columns = np.flatnonzero(np.isin(estimates.status, ("ok", "separated"))).tolist()
+        columns = np.flatnonzero(np.isin(estimates.status, (Status.OK, Status.SEPARATED))).tolist()
         for column in tracked(columns, "Profiling", len(columns)):
             try:
                 with np.errstate(all="ignore"):

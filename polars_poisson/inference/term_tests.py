@@ -1,147 +1,174 @@
 """Analysis of deviance within one fit: a test for each term."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 import scipy
 
 from polars_poisson.core.arrays import Array
-from polars_poisson.core.columns import output
+from polars_poisson.core.columns import flattened, output, output_series
 from polars_poisson.core.errors import FitError, UsageError, check_choice, listing
+from polars_poisson.core.group_axis import PerGroup, along_rows, leave_alone
 from polars_poisson.core.parallel import each
 from polars_poisson.data.dataset import Dataset
-from polars_poisson.inference.covariance.sandwich import covariance
-from polars_poisson.inference.estimates import COMPONENTS, Estimates
-from polars_poisson.inference.refit import (
-    block_count,
-    for_loss,
-    problem_of,
-    require_converged,
-    score_statistic,
-    submodel,
-)
+from polars_poisson.data.stacks import FitData
+from polars_poisson.inference.covariance.base import ModelBased
+from polars_poisson.inference.estimates import Estimates, Status
+from polars_poisson.inference.refit import problem_of, recoded, score_statistic, submodel
 from polars_poisson.inference.wald import wald_statistic
+from polars_poisson.solver.climbing import Problem
 from polars_poisson.solver.solution import Solution
-from polars_poisson.solver.solve import solve
 
 TESTS = ("lr", "rao", "wald", "f")
+# With this many cells there are too few blocks to share between cores, so they share the refits.
+_FEW_BLOCKS = range(5_000, 130_000)
 TermKey = tuple[int, int]
+Terms = frozenset[TermKey]
+
+
+class _Change(NamedTuple):
+    raw: PerGroup
+    df: PerGroup
 
 
 def choose_test(test: str | None, estimates: Estimates) -> str:
     family = estimates.spec.family
     if test is None:
         return (
-            "wald" if estimates.covariance.is_robust else "f" if family == "quasipoisson" else "lr"
+            "wald"
+            if estimates.covariance.vcov.is_robust
+            else "lr"
+            if family.has_likelihood
+            else "f"
         )
     check_choice("test", test, TESTS)
-    if test == "f" and family in ("negbin", "zip"):
-        raise UsageError(f"test='f' is not supported with family={family!r}. Use 'lr'.")
+    if test == "f" and not family.sums_suffice:
+        raise UsageError(f"test='f' is not supported with family={family.name!r}. Use 'lr'.")
     return test
 
 
 def tested(test: str, raw: Array, df: Array, largest: Estimates) -> tuple[Array, Array]:
     """Statistics and p-values from changes in loss, or from score or Wald chi-squares."""
-    statistics, raw = largest.statistics, np.where(df > 0, np.maximum(raw, 0), np.nan)
+    found, raw = largest.statistics, np.where(df > 0, np.maximum(raw, 0), np.nan)
     with np.errstate(all="ignore"):
         if test == "f":
-            ratio = raw / df / (statistics["dispersion"] if statistics["scale"] > 0 else np.nan)
-            return ratio, scipy.special.fdtrc(df, statistics["df_residual"], ratio)
-        statistic = raw if test == "wald" else raw / statistics["scale"] ** 2
-        if test == "wald" and largest.covariance.cluster_counts:
-            return statistic, scipy.special.fdtrc(df, largest.degrees, statistic / df)
+            ratio = raw / df / along_rows(np.where(found.scale > 0, found.dispersion, np.nan))
+            return ratio, scipy.special.fdtrc(df, along_rows(found.df_residual), ratio)
+        statistic = raw if test == "wald" else raw / along_rows(found.scale) ** 2
+        if test == "wald" and largest.covariance.cluster_counts is not None:
+            return statistic, scipy.special.fdtrc(df, along_rows(largest.degrees), statistic / df)
         return statistic, scipy.special.chdtrc(df, statistic)
 
 
-def _left_out(estimates: Estimates, kind: int, key: TermKey) -> frozenset[TermKey]:
-    """The terms that are absent on both sides of a term's test."""
-    part, term = key
-    terms = estimates.encoding.parts[part].terms
-    if kind == 1:
-        return frozenset((part, later) for later in range(term + 1, len(terms)))
-    wider = (k for k, other in enumerate(terms) if set(terms[term]) < set(other))
-    return frozenset((part, k) for k in wider if kind == 2)
+@dataclass(frozen=True)
+class _Hypothesis:
+    """A term, and those that are `absent` on both sides of its test."""
+
+    key: TermKey
+    absent: Terms
+
+    @classmethod
+    def of(cls, estimates: Estimates, kind: int, key: TermKey) -> "_Hypothesis":
+        part, term = key
+        terms = estimates.encoding.parts[part].terms
+        wider = [k for k, other in enumerate(terms) if set(terms[term]) < set(other)]
+        absent = {1: range(term + 1, len(terms)), 2: wider, 3: ()}[kind]
+        return cls(key, frozenset((part, k) for k in absent))
+
+    @property
+    def null(self) -> Terms:
+        return self.absent | {self.key}
+
+
+def _columns(estimates: Estimates, terms: Terms) -> Array:
+    return np.array([(part, name.term) in terms for part, name in estimates.names])
+
+
+def _by_wald(
+    estimates: Estimates, hypotheses: list[_Hypothesis], *, at_zero: bool
+) -> list[_Change]:
+    exists = (estimates.status != Status.ALIASED) & (estimates.status != Status.ABSENT)
+
+    @cache
+    def wald(terms: Terms) -> Array:
+        marks = _columns(estimates, terms) & exists
+        at = np.flatnonzero(np.atleast_2d(marks).any(axis=0))
+        rows = (at[:, None] == np.arange(marks.shape[-1])) * marks[..., None, :] * 1.0
+        rows = estimates.as_fitted(rows) if at_zero else rows
+        return np.array([wald_statistic(estimates, rows), marks.sum(axis=-1)])
+
+    return [_Change(*(wald(own.null) - wald(own.absent))) for own in hypotheses]
+
+
+def _by_refitting(
+    estimates: Estimates, problem: Problem, hypotheses: list[_Hypothesis], *, rao: bool, share: bool
+) -> list[_Change]:
+    parts = np.array([part for part, _ in estimates.names])
+
+    @cache
+    def without(terms: Terms) -> Solution:
+        if not terms:
+            return estimates.solution
+        kept = ~_columns(estimates, terms)
+        columns = [np.flatnonzero(kept[parts == k]) for k in range(len(problem.designs))]
+        return submodel(problem if rao else problem.for_loss(), estimates.solution, columns)
+
+    def change(smaller: Solution, larger: Solution) -> _Change:
+        if rao:
+            return _Change(
+                score_statistic(problem.source, smaller, larger.predictors),
+                larger.rank - smaller.rank,
+            )
+        return _Change(smaller.loss - larger.loss, larger.rank - smaller.rank)
+
+    each(without, list({own.null for own in hypotheses}), parallel=share)
+    return [change(without(own.null), without(own.absent)) for own in hypotheses]
 
 
 def term_tests(
-    estimates: Estimates, dataset: Dataset | None, kind: int, test: str | None
+    estimates: Estimates, data: FitData | None, kind: int, test: str | None
 ) -> pl.DataFrame:
     check_choice("type", kind, (1, 2, 3))
     test, encoding = choose_test(test, estimates), estimates.encoding
-    owners = [(part, name.term) for part, name in estimates.names]
-    keys = [key for key in dict.fromkeys(owners) if key[1] >= 0]
-    if kind == 3 and (aliased := np.flatnonzero(estimates.status == "aliased")).size:
-        which = listing(estimates.names[k][1].name for k in aliased)
+    keys = list(
+        dict.fromkeys((part, name.term) for part, name in estimates.names if name.term >= 0)
+    )
+    hypotheses = [_Hypothesis.of(estimates, kind, key) for key in keys]
+    if kind == 3 and (aliased := estimates.status == Status.ALIASED).any():
+        leave_alone(aliased.any(axis=-1))
+        which = listing(estimates.names[k][1].name for k in np.flatnonzero(aliased))
         raise FitError(f"Type 3 tests are not defined with aliased terms ({which}). Use type=2.")
     # Coding matters only to the margins of interactions.
-    recode = (
-        kind == 3 and any(_left_out(estimates, 2, key) for key in keys) and bool(encoding.factors)
-    )
-    if dataset is None and (recode or test != "wald"):
+    has_margins = any(_Hypothesis.of(estimates, 2, key).absent for key in keys)
+    sum_coded = kind == 3 and has_margins and bool(encoding.factors)
+    at_zero = any(estimates.centring_reaches(_columns(estimates, own.null)) for own in hypotheses)
+    leave_alone(np.full(estimates.groups, sum_coded or test == "rao"))
+    if test == "wald" and not sum_coded:
+        changes = _by_wald(estimates, hypotheses, at_zero=at_zero)
+    elif data is None:
         raise FitError("This test refits the model, and a loaded fit has no data. Try test='wald'.")
-
-    def marked(terms: frozenset[TermKey]) -> Array:
-        return np.array([key in terms for key in owners])
-
-    at_zero = estimates.uncentring is not None and any(
-        estimates.centring_reaches(marked(_left_out(estimates, kind, key) | {key})) for key in keys
-    )
-    if dataset and (recode or test != "wald"):
-        dataset = dataset.uncentred() if at_zero else dataset
-        problem = problem_of(dataset, dataset.source(), sum_coded=recode)
-        if recode or at_zero:
-            solution, old = require_converged(solve(problem)), estimates.covariance
-            kind_now = (old.kind, old.cluster) if test == "wald" else ("model", ())
-            errors = covariance(solution, dataset, estimates.statistics, *kind_now)
-            estimates = replace(
-                estimates, encoding=dataset.encoding, solution=solution, covariance=errors
-            )
-
-    @cache
-    def without(terms: frozenset[TermKey]) -> Solution:
-        if not terms:
-            return estimates.solution
-        parts = [[key for key in owners if key[0] == part] for part in range(len(encoding.parts))]
-        columns = [np.flatnonzero([key not in terms for key in own]) for own in parts]
-        return submodel(
-            for_loss(problem) if test != "rao" else problem, estimates.solution, columns
+    else:
+        data = data.uncentred() if at_zero and isinstance(data, Dataset) else data
+        problem, share = problem_of(data, data.source(), sum_coded=sum_coded), False
+        if isinstance(data, Dataset):
+            share = bool(data.held) and data.n_cells in _FEW_BLOCKS
+            if sum_coded or at_zero:
+                vcov = estimates.covariance.vcov if test == "wald" else ModelBased()
+                estimates = recoded(estimates, data, problem, vcov)
+        changes = (
+            _by_wald(estimates, hypotheses, at_zero=False)
+            if test == "wald"
+            else _by_refitting(estimates, problem, hypotheses, rao=test == "rao", share=share)
         )
-
-    @cache
-    def wald(terms: frozenset[TermKey]) -> tuple[float, int]:
-        at = np.flatnonzero(marked(terms) & (estimates.status != "aliased"))
-        rows = np.zeros((len(at), len(owners)))
-        rows[np.arange(len(at)), at] = 1
-        return wald_statistic(estimates, estimates.as_fitted(rows) if at_zero else rows), len(at)
-
-    def change(key: TermKey) -> Any:
-        absent = _left_out(estimates, kind, key)
-        if test == "wald":
-            return np.subtract(wald(absent | {key}), wald(absent))
-        smaller, larger = without(absent | {key}), without(absent)
-        if test == "rao":
-            return score_statistic(
-                problem.source, smaller, larger.predictors
-            ), larger.rank - smaller.rank
-        return smaller.loss - larger.loss, larger.rank - smaller.rank
-
-    if dataset and dataset.held and test != "wald" and 5_000 < block_count(dataset) < 130_000:
-        # Too few blocks to share between cores, so share the refits.
-        each(without, list({_left_out(estimates, kind, key) | {key} for key in keys}))
-    raw, df = np.array([change(key) for key in keys], float).reshape(-1, 2).T
+    raw, df = np.moveaxis(np.array(changes, float).reshape(len(keys), 2, *estimates.groups), 0, -1)
     statistic, p_value = tested(test, raw, df, estimates)
-    component = (
-        {"component": [COMPONENTS[part] for part, _ in keys]} if len(encoding.parts) > 1 else {}
+    parts = estimates.spec.family.parts
+    labels = output(
+        **({"component": [parts[part] for part, _ in keys]} if len(parts) > 1 else {}),
+        term=[encoding.term_name(*key) for key in keys],
     )
-    names = [encoding.term_name(*key) for key in keys]
-    return output(
-        **component,
-        term=names,
-        df=df,
-        statistic=statistic,
-        p_value=p_value,
-        test=[test] * len(keys),
-    )
+    frame = flattened(labels, np.ones(df.shape, bool), df=df, statistic=statistic, p_value=p_value)
+    return frame.hstack([output_series("test", pl.repeat(test, frame.height, eager=True))])

@@ -1,7 +1,7 @@
 """Wald statistics and limits, under whichever covariance the fit has."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -10,26 +10,21 @@ import scipy
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import output
 from polars_poisson.core.errors import FitError, UsageError, check_conf_level, suggestion, warn
-from polars_poisson.inference.estimates import COMPONENTS, FEWEST_CLUSTERS, Covariance, Estimates
-from polars_poisson.solver.linalg import cholesky, solve_symmetric
-
-_UNDEFINED_VARIANCE = (
-    "The robust variance is undefined, negative or zero (a saturated model, a row that is fitted "
-    "exactly, too few clusters, or a factor clustered on itself)"
-)
+from polars_poisson.core.group_axis import PerGroup
+from polars_poisson.inference.estimates import Estimates, Status
+from polars_poisson.solver.linalg import solve_symmetric
 
 
-def why_undefined(covariance: Covariance) -> str:
-    if not covariance.has_too_few_clusters:
-        return _UNDEFINED_VARIANCE
-    return (
-        f"{covariance.cluster[0]!r} has only {covariance.n_clusters} clusters, and errors need "
-        f"{FEWEST_CLUSTERS}. Survey PSUs are often numbered within strata: if these are, pass "
-        f"cluster='stratum:{covariance.cluster[0]}'. The robust variance is undefined"
-    )
+class Wald(NamedTuple):
+    estimate: Array
+    std_error: Array
+    statistic: Array
+    p_value: Array
+    conf_low: Array
+    conf_high: Array
 
 
-def cutoff(conf_level: float, degrees: Any = np.inf) -> Any:
+def cutoff(conf_level: float, degrees: PerGroup = np.inf) -> PerGroup:
     check_conf_level(conf_level)
     if np.isinf(degrees).all():
         return -scipy.special.ndtri((1 - conf_level) / 2)
@@ -39,37 +34,34 @@ def cutoff(conf_level: float, degrees: Any = np.inf) -> Any:
 def wald_columns(
     estimate: Array,
     std_error: Array,
-    degrees: Any,
+    degrees: PerGroup,
     conf_level: float,
     *,
     exponentiate: bool = False,
-) -> dict[str, Array]:
+) -> Wald:
     with np.errstate(all="ignore"):
         statistic, margin = estimate / std_error, cutoff(conf_level, degrees) * std_error
         if np.isinf(degrees).all():
             tail = scipy.special.ndtr(-np.abs(statistic))
         else:
             tail = scipy.special.stdtr(degrees, -np.abs(statistic))
-        shown: Any = np.exp if exponentiate else np.asarray
-        return {
-            "estimate": shown(estimate),
-            "std_error": std_error,
-            "statistic": statistic,
-            "p_value": 2 * tail,
-            "conf_low": shown(estimate - margin),
-            "conf_high": shown(estimate + margin),
-        }
+        values = [estimate, estimate - margin, estimate + margin]
+        shown, low, high = map(np.exp, values) if exponentiate else values
+        return Wald(shown, std_error, statistic, 2 * tail, low, high)
 
 
 def std_errors(estimates: Estimates, solver_rows: Array) -> Array:
-    variances = estimates.covariance.variances(solver_rows)
-    if (
-        estimates.covariance.is_robust
-        and np.isnan(variances[np.isfinite(solver_rows).all(axis=1)]).any()
-    ):
-        warn(f"{why_undefined(estimates.covariance)}, so some errors are null.")
+    covariance = estimates.covariance
+    variances = covariance.variances(solver_rows)
+    is_undefined = np.isnan(variances) & np.isfinite(solver_rows).all(axis=-1)
+    if covariance.vcov.is_robust and is_undefined.any():
+        warn(f"{_why_undefined(estimates, is_undefined.any(axis=-1))}, so some errors are null.")
     errors: Array = np.sqrt(variances)
     return errors
+
+
+def _why_undefined(estimates: Estimates, groups: PerGroup) -> str:
+    return estimates.covariance.why_undefined(tuple(np.argwhere(groups)[0]))
 
 
 def combinations(estimates: Estimates, rows: Array) -> tuple[Array, Array]:
@@ -79,17 +71,10 @@ def combinations(estimates: Estimates, rows: Array) -> tuple[Array, Array]:
     return rows @ estimates.coefficients, std_errors(estimates, estimates.to_solver(rows))
 
 
-def term_labels(estimates: Estimates) -> list[str]:
-    """Names that are unique over both parts: those of the zero part start with `zero_`."""
-    return [
-        f"{COMPONENTS[part]}_{name.name}" if part else name.name for part, name in estimates.names
-    ]
-
-
 def contrast(
     estimates: Estimates, weights: Mapping[str, float], exponentiate: bool, conf_level: float
 ) -> pl.DataFrame:
-    places = {name: k for k, name in enumerate(term_labels(estimates))}
+    places = {name: k for k, name in enumerate(estimates.labels)}
     row = np.zeros((1, len(estimates.names)))
     if not isinstance(weights, Mapping):
         raise UsageError(
@@ -109,32 +94,37 @@ def contrast(
     numbers = wald_columns(
         *combinations(estimates, row), estimates.degrees, conf_level, exponentiate=exponentiate
     )
-    return output(**numbers)
+    return output(**numbers._asdict())
 
 
-def wald_statistic(estimates: Estimates, rows: Array) -> float:
+def wald_statistic(estimates: Estimates, rows: Array) -> PerGroup:
     """The chi-square for the hypothesis that these linear functions are all zero."""
-    if not len(rows):
-        return 0.0
-    if not estimates.estimable(rows).all():
+    if not rows.size:
+        return np.zeros(estimates.groups)
+    if (is_null := ~estimates.estimable(rows).all(axis=-1)).any():
         warn("A Wald test is null: it involves separated coefficients. Use test='lr'.")
-        return np.nan
     solver, covariance = estimates.to_solver(rows), estimates.covariance
-    variance, values = solver @ covariance.matrix @ solver.T, rows @ estimates.coefficients
+    variance = solver @ covariance.matrix @ solver.swapaxes(-1, -2)
+    values = rows @ estimates.coefficients[..., None]
     if covariance.floor is not None:
-        margin = variance - solver @ covariance.floor @ solver.T
-        if not np.isfinite(margin).all() or cholesky(margin) is None:
-            warn(f"{why_undefined(estimates.covariance)}, so a Wald test is null.")
-            return np.nan
-    return float(values @ solve_symmetric(variance, values[:, None]).values[:, 0])
+        margin = variance - solver @ covariance.floor @ solver.swapaxes(-1, -2)
+        is_defined = np.isfinite(margin).all(axis=(-1, -2)) & (
+            solve_symmetric(margin, values).pivot > 0
+        )
+        if (is_undefined := ~is_defined & ~is_null).any():
+            warn(f"{_why_undefined(estimates, is_undefined)}, so a Wald test is null.")
+        is_null = is_null | is_undefined
+    return np.where(
+        is_null, np.nan, (values * solve_symmetric(variance, values).values).sum(axis=(-1, -2))
+    )
 
 
 def covariance_frame(estimates: Estimates) -> pl.DataFrame:
-    shown = estimates.status != "absorbed"
+    shown = estimates.status != Status.ABSORBED
     solver = estimates.to_solver(estimates.as_fitted(np.eye(len(shown))[shown]))
     solver[np.isnan(estimates.std_errors[shown])] = np.nan
     matrix = solver @ estimates.covariance.matrix @ solver.T
-    names = [name for name, wanted in zip(term_labels(estimates), shown, strict=True) if wanted]
+    names = [name for name, wanted in zip(estimates.labels, shown, strict=True) if wanted]
     columns = (
         pl.Series(n, row, nan_to_null=True)
         for n, row in zip(names, (matrix + matrix.T) / 2, strict=True)

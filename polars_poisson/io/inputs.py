@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
-from typing import Any, Protocol
+from typing import Any, Concatenate, ParamSpec, Protocol, cast, overload
 
 import polars as pl
 
@@ -177,3 +177,25 @@ def read(source: Data, *, used: Collection[str] | None = None, **options: Any) -
         `totals` (`"keep"` or `"drop"`); `storage_options`, as for Polars.
     """
     return marked(open_table(source, used, options))
+
+
+Arguments = ParamSpec("Arguments")
+
+
+class KeepsLaziness(Protocol[Arguments]):
+    """A verb that gives a DataFrame for a DataFrame, and a LazyFrame for a scan."""
+
+    @overload
+    def __call__(
+        self, data: pl.DataFrame, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> pl.DataFrame: ...
+    @overload
+    def __call__(
+        self, data: pl.LazyFrame | FilePath, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> pl.LazyFrame: ...
+    @overload
+    def __call__(self, data: Data, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Frame: ...
+
+
+def keeps_laziness(verb: Callable[Concatenate[Data, Arguments], Frame]) -> KeepsLaziness[Arguments]:
+    return cast("KeepsLaziness[Arguments]", verb)

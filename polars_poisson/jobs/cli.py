@@ -108,7 +108,9 @@ def fit(
     exposure: Annotated[str | None, _text("Time at risk, or population.", "COL")] = None,
     weights: Annotated[str | None, _text("Prior weights.", "COL")] = None,
     freq: Freq = None,
-    family: Annotated[str, _text("poisson, quasipoisson, negbin or zip.", "NAME")] = "poisson",
+    family: Annotated[
+        str, _text("Such as poisson, quasipoisson, negbin or zip.", "NAME")
+    ] = "poisson",
     zero: Annotated[
         str | None, _text("The zero part of a zip model, such as '~ age'.", "FORMULA")
     ] = None,

@@ -9,6 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from polars_poisson.api.fit import as_fit
+from polars_poisson.api.fitting import columns_used, fit, load
 from polars_poisson.core.errors import DataError, FitError, UsageError
 from polars_poisson.data.reader import needed_columns
 from polars_poisson.data.recipe import Recipe
@@ -22,8 +24,7 @@ from polars_poisson.io.storage import as_location, is_url, storage_of
 from polars_poisson.io.table import left_out_text
 from polars_poisson.io.writing import replacing
 from polars_poisson.jobs.outputs import check_suffix, frame_text, write_frame, write_scores
-from polars_poisson.model.fitting import columns_used, fit
-from polars_poisson.model.scoring import Prediction
+from polars_poisson.model.requests import Prediction
 from polars_poisson.tables import crosstabs, independence
 
 Options = dict[str, Any]
@@ -93,7 +94,9 @@ def fit_command(
     with _executor(scheduler) as executor:
         # These decide the labels of levels, and so belong to the model.
         spelling = {name: value for name, value in reading.items() if name in ("text", "case")}
-        model = fit(data, formula, executor=executor, **options)._with_recipe(Recipe({}, spelling))
+        model = as_fit(
+            fit(data, formula, executor=executor, **options).model.with_recipe(Recipe({}, spelling))
+        )
         if not (glance := model.glance())["converged"].any():
             raise FitError(glance["message"][0])
         if out is not None:
@@ -143,19 +146,17 @@ def xtab_command(
 def predict_command(
     model: str, source: str, options: Options, reading: Options, *, out: str
 ) -> None:
-    from polars_poisson.model.store.loading import load
-
     suffix, location = check_suffix(out), as_location(model)
     _refuse_output_as_input(source, out)
     with reading_errors(model):
         is_folder = storage_of(location, None).is_folder(location)
     loaded = load(f"{location.rstrip('/')}/model.json" if is_folder else location)
-    spec, reading = loaded._scorer.spec, {**loaded._recipe.reading, **reading}
-    used = loaded._recipe.inputs([*loaded.by, *needed_columns(spec, ("offset", "exposure"))])
+    spec, reading = loaded.model.spec, {**loaded.model.recipe.reading, **reading}
+    used = loaded.model.recipe.inputs([*loaded.by, *needed_columns(spec, ("offset", "exposure"))])
     table = open_table(source, used, reading)
     if suffix in (".csv", ".tsv") and table.is_text:
         # From text to text, the other columns pass through as they are: 250.10 stays 250.10.
-        read = {*used, *loaded._recipe.columns}
+        read = {*used, *loaded.model.recipe.columns}
         others = [name for name in table.frame.collect_schema() if name not in read]
         table = open_table(
             source, used, reading | {"text": list({*others, *reading.get("text", ())})}

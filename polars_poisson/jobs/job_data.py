@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+from polars_poisson.api.fitting import columns_used
 from polars_poisson.core.columns import column, require_columns
 from polars_poisson.core.errors import DataError
 from polars_poisson.data import rules
@@ -19,7 +20,6 @@ from polars_poisson.io.inputs import open_table
 from polars_poisson.io.storage import StorageOptions, is_url
 from polars_poisson.io.table import Frame, Table, left_out_text
 from polars_poisson.jobs.job_file import Holdout, Input, Job, Model, Score
-from polars_poisson.model.fitting import columns_used
 from polars_poisson.tables.person_time import person_time
 
 _BYTES_PER_VALUE = 12

@@ -22,9 +22,11 @@ from polars_poisson import xtab
 from polars_poisson.core.columns import GLANCE
 from polars_poisson.core.errors import PoissonError, UsageError, printable, suggestion
 from polars_poisson.data.first_pass import MEMORY_BUDGET
+from polars_poisson.data.spec import check_zero
 from polars_poisson.data.sql import parse_sql
+from polars_poisson.families import family_named
 from polars_poisson.formula.syntax import parse_expression, parse_formula
-from polars_poisson.inference.covariance.sandwich import check_vcov
+from polars_poisson.inference.covariance import vcov_named
 from polars_poisson.io.options import MISSING, ReadOptions
 from polars_poisson.tables import distributions, rates, standardization
 
@@ -200,9 +202,9 @@ class Model(Section):
     exposure: str | None = None
     weights: str | None = None
     freq: str | None = None
-    family: Literal["poisson", "quasipoisson", "negbin", "zip"] = "poisson"
+    family: str = "poisson"
     zero: Terms | None = None
-    vcov: Literal["model", "HC0", "HC1", "HC2", "HC3"] = "model"
+    vcov: str = "model"
     cluster: Names = []
     reference: dict[str, Level] | Literal["largest"] | None = None
     levels: dict[str, list[Level]] | None = None
@@ -220,9 +222,8 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        check_vcov(self.vcov, tuple(self.cluster), self.family)
-        if self.zero and self.family != "zip":
-            raise ValueError('`zero` needs family = "zip".')
+        vcov_named(self.vcov, tuple(self.cluster), family := family_named(self.family))
+        check_zero(family, self.zero)
         numbers = [name for name in GLANCE if name not in ("family", "vcov", "message")]
         for name in self.thresholds:
             _known(name, [*numbers, *HOLDOUT_METRICS], "statistic")

@@ -5,12 +5,12 @@ from typing import Any
 
 import polars as pl
 
+from polars_poisson.api.fit import Fit
 from polars_poisson.data.sources import collect
 from polars_poisson.io.faults import without_secrets
 from polars_poisson.io.table import Frame
 from polars_poisson.jobs.job_data import JobData
 from polars_poisson.jobs.job_file import Job, Table
-from polars_poisson.model.fit import Fit
 from polars_poisson.report import fit_charts, sentences
 from polars_poisson.report.page import Section, fit_sections, render, without_empty_columns
 from polars_poisson.tables import charts as count_charts
@@ -89,7 +89,11 @@ def job_page(
         sections += [
             Section(f"Model: {name}", level=2),
             *fit_sections(
-                fit, per=model.per, dist=model.dist, anova=model.anova or 2, along=model.linearity
+                fit.model,
+                per=model.per,
+                dist=model.dist,
+                anova=model.anova or 2,
+                along=model.linearity,
             ),
         ]
         if (evaluation := frames.get(f"{name}.evaluate")) is not None:

@@ -7,15 +7,17 @@ from pathlib import Path
 
 import polars as pl
 
+from polars_poisson.api.fit import Fit
 from polars_poisson.core.columns import column
 from polars_poisson.core.errors import DataError, UsageError, warn
 from polars_poisson.core.levels import is_text
 from polars_poisson.io.faults import reading, without_secrets
 from polars_poisson.io.inputs import Data
 from polars_poisson.io.table import Frame
-from polars_poisson.model.fit import Fit
 from polars_poisson.model.queries import NullCount
-from polars_poisson.model.scoring import Prediction
+from polars_poisson.model.requests import Prediction
+from polars_poisson.model.rows import predicted
+from polars_poisson.model.scoring import Scorer
 from polars_poisson.model.summary import Summary, cells
 
 _MOST_ROWS = 60
@@ -87,7 +89,7 @@ def write_scores(
 ) -> None:
     """Say how many predictions are null, and why. Nothing but nulls is a failure."""
     nulls = NullCount()
-    rows = fit._predicted(data, request, nulls)
+    rows = predicted(Scorer(fit.model), data, request, nulls)
     write_frame(rows, path, source=source, formula=fit.formula, suffix=suffix)
     if nulls.causes.total() == nulls.rows > 0:
         raise DataError(f"{nulls} Nothing was written.")

@@ -11,11 +11,14 @@ from typing import Any
 
 import polars as pl
 
+from polars_poisson.api.comparing import anova, compare
+from polars_poisson.api.fit import Fit, Unseen, as_fit
 from polars_poisson.core.errors import FitError, PoissonError, UsageError, warn
 from polars_poisson.data.first_pass import first_pass
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import collect, open_input
 from polars_poisson.data.spec import make_spec
+from polars_poisson.inference.covariance import vcov_named
 from polars_poisson.io.faults import reading
 from polars_poisson.io.inputs import read
 from polars_poisson.io.publishing import Owner, publishing
@@ -25,12 +28,9 @@ from polars_poisson.io.writing import written
 from polars_poisson.jobs import job_data
 from polars_poisson.jobs.job_file import TABLE_KINDS, Job, Model, Table, read_job
 from polars_poisson.jobs.outputs import write_frame, write_scores
-from polars_poisson.model.comparing import anova, compare
 from polars_poisson.model.estimation import Settings
-from polars_poisson.model.fit import Fit, Unseen
-from polars_poisson.model.fitting import fit_spec
-from polars_poisson.model.grouped_fit import fit_groups
-from polars_poisson.model.scoring import Prediction
+from polars_poisson.model.fitting import fit_model
+from polars_poisson.model.requests import Prediction
 
 
 @dataclass(frozen=True)
@@ -87,22 +87,16 @@ def _fit_models(job: Job, data: job_data.JobData) -> dict[str, Fit]:
                 left_out=data.left_out,
                 **options,
             )
-    plain = [name for name, model in job.models.items() if not model.by]
+    plain = {name: spec for name, spec in specs.items() if not spec.by}
     with _step("the models' data"):
-        surveys = (
-            first_pass(source, [specs[name] for name in plain], job.memory_budget) if plain else []
-        )
+        found = first_pass(source, list(plain.values()), job.memory_budget) if plain else []
+    firsts = dict(zip(plain, found, strict=True))
+    del found  # Each model's cells go once it is fitted.
     for name, model in job.models.items():
-        settings = Settings(model.vcov, tuple(model.cluster), job.memory_budget)
+        vcov = vcov_named(model.vcov, tuple(model.cluster), specs[name].family)
         with _step(f"models.{name}"):
-            if model.by:
-                fits[name] = fit_groups(
-                    source, specs[name], tuple(model.by), settings, is_lazy=True
-                )
-            else:
-                fits[name] = fit_spec(
-                    source, specs[name], settings, is_lazy=True, first=surveys.pop(0)
-                )
+            settings, first = Settings(vcov, job.memory_budget), firsts.pop(name, None)
+            fits[name] = as_fit(fit_model(source, specs[name], settings, is_lazy=True, first=first))
     return fits
 
 
@@ -171,7 +165,7 @@ def _run(
                 keep(f"{name}.{kind}", frame, fit.formula)
             if job.models[name].augment:
                 keep(f"{name}.augment", fit.augment(), fit.formula)
-            result.fits[name] = fit._with_recipe(recipe)
+            result.fits[name] = as_fit(fit.model.with_recipe(recipe))
             result.fits[name].save(draft / f"{name}.model.json")
     for name, comparison in job.comparisons.items():
         with _step(f"comparisons.{name}"):

@@ -1,15 +1,57 @@
 """What to do about errors that the data do not bear out. Every remedy suits the fit in hand."""
 
+from contextlib import suppress
+
 import numpy as np
+import scipy
 
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.errors import DataError, listing
+from polars_poisson.core.parallel import single_threaded_blas
+from polars_poisson.families import FAMILIES
+from polars_poisson.inference.adequacy import RARITY, error_ratio
 from polars_poisson.inference.estimates import Estimates
+from polars_poisson.model.model import Model
 
-# Quasi-Poisson errors are a remedy only if they come this near to the robust ones.
+# Errors that are scaled by the dispersion are a remedy only if they come this near to robust ones.
 _NEAR = 1.2
+# Log factorials below this for each row are rounding error.
+_NO_FACTORIALS = 1e-9
+_BY_CHANCE = 0.05
 
 
-def error_advice(estimates: Estimates, ratio: float) -> str | None:
-    """`ratio` is that of `adequacy.error_ratio`."""
+@single_threaded_blas()
+def error_ratios(model: Model) -> Array:
+    """`adequacy.error_ratio` for each group."""
+    ratios = np.full(max(model.keys.height, 1), model.error_ratio)
+    if model.origin and not model.origin.settings.vcov.is_robust:
+        with suppress(DataError, RuntimeError):  # The rows, or their executor, are gone.
+            for members, own in model.visit(error_ratio, rows=True, batched=True).results:
+                ratios[members] = own
+    return ratios
+
+
+def advice(model: Model, ratios: Array) -> str | None:
+    if not model.by:
+        return _of_fit(model.estimates, ratios[0])
+    doubted = np.flatnonzero(np.isfinite(ratios))
+    # Among many groups, some are doubted by chance.
+    if (
+        not len(doubted)
+        or scipy.special.bdtrc(len(doubted) - 1, len(ratios), 2 / RARITY) > _BY_CHANCE
+    ):
+        return None
+    typical = doubted[np.argsort(ratios[doubted])[len(doubted) // 2]]
+    home, at = model.homes[:, typical]
+    return (
+        f"The data do not bear out the errors of {len(doubted):,} of {len(ratios):,} groups, such "
+        "as "
+        f"{listing(model.keys.row(int(typical)))}. "
+        f"{_of_fit(model.fitted[home].alone(at), ratios[typical])}"
+    )
+
+
+def _of_fit(estimates: Estimates, ratio: float) -> str | None:
     spec = estimates.spec
     if np.isnan(ratio) or (spec.is_table and ratio < 1):
         return None
@@ -18,7 +60,7 @@ def error_advice(estimates: Estimates, ratio: float) -> str | None:
             "The cells vary more than this model allows, so its errors are about "
             f"{ratio:.1f} times too small. It lacks associations: add interactions."
         )
-    is_plain = spec.family != "zip" and not spec.formula.parts[0].absorbed
+    is_plain = len(spec.family.parts) == 1 and not spec.formula.parts[0].absorbed
     robust = f"vcov={'HC3' if is_plain else 'HC1'!r}"
     size = (
         f"about {ratio:.1f} times too small"
@@ -32,7 +74,7 @@ def error_advice(estimates: Estimates, ratio: float) -> str | None:
         )
     found = estimates.statistics
     # Only for counts of 0 and 1 do the log factorials vanish.
-    if found["log_lik_kernel"] - found["log_lik"] < 1e-9 * found["nobs"]:
+    if found.log_lik_kernel - found.log_lik < _NO_FACTORIALS * found.nobs:
         return f"A response of 0 or 1 is no Poisson count: these errors are {size}. Use {robust}."
     if ratio < 1:
         return (
@@ -46,10 +88,10 @@ def error_advice(estimates: Estimates, ratio: float) -> str | None:
 
 
 def _families(estimates: Estimates, ratio: float) -> list[str]:
-    spec, quasi_ratio = estimates.spec, np.sqrt(estimates.statistics["dispersion"])
-    found = []
-    if spec.family == "poisson" and 1 / _NEAR < quasi_ratio / ratio < _NEAR:
-        found.append("quasipoisson")
-    if spec.family in ("poisson", "zip") and not spec.formula.parts[0].absorbed:
-        found.append("negbin")
-    return found
+    spec, scale = estimates.spec, np.sqrt(estimates.statistics.dispersion)
+    return [
+        family.name
+        for family in map(FAMILIES.__getitem__, spec.family.remedies)
+        if (family.has_likelihood or 1 / _NEAR < scale / ratio < _NEAR)
+        and (family.takes_absorbed or not spec.formula.parts[0].absorbed)
+    ]

@@ -8,8 +8,8 @@ from polars_poisson.core.columns import column, output
 from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.sources import collect
+from polars_poisson.families.base import Family
 from polars_poisson.model.holdout import check_bins, own
-from polars_poisson.solver.families import Family
 
 RESIDUALS = ("resid_pearson", "resid_deviance")
 NEEDED = ("fitted", "freq", "exposure", "variance", "count_mean", "zero_logit", *RESIDUALS)

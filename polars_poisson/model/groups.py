@@ -1,139 +1,165 @@
-"""A model per group: the small ones stacked, the rest one by one through the usual path."""
+"""A task for each group: for the small ones in stacks, and for the rest one by one."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
 
 from polars_poisson.core.arrays import Array
-from polars_poisson.core.errors import DataError, PoissonError
+from polars_poisson.core.errors import PoissonError
+from polars_poisson.core.group_axis import FitAloneError, joined, taken
+from polars_poisson.core.parallel import each
 from polars_poisson.core.progress import tracked
-from polars_poisson.data.dataset import prepare
-from polars_poisson.data.keys import Runs, find_groups
-from polars_poisson.data.reader import Reader
-from polars_poisson.data.rules import Failures
-from polars_poisson.data.shards import Shard, shards
-from polars_poisson.data.sources import InMemory, Input
-from polars_poisson.data.spec import Spec, cluster_columns
+from polars_poisson.data.dataset import Dataset, prepare
+from polars_poisson.data.shards import LargeGroup, Shard
+from polars_poisson.data.spec import Spec
+from polars_poisson.data.stacks import FitData, ShardRows, can_stack
 from polars_poisson.inference.estimates import Estimates
-from polars_poisson.model.estimation import Settings, estimate
-from polars_poisson.model.scoring import ModelScorer, Request, Scores, unseen_groups
-from polars_poisson.model.stacks import Stacked, can_stack, fit_stacked
+from polars_poisson.model.estimation import Settings, estimate, estimate_stack
+
+T = TypeVar("T")
+Task = Callable[[Estimates, FitData | None], T]
 
 
-@dataclass(frozen=True, eq=False)
-class Groups:
-    """Every group is a row of `table`, and is in one of `stacks`, `singles` or `failures`."""
+class Fitted(NamedTuple):
+    """The groups with these numbers: a stack, or one group without the group axis."""
 
-    spec: Spec
-    table: pl.DataFrame
-    stacks: list[Stacked] = field(default_factory=list)
-    singles: dict[int, Estimates] = field(default_factory=dict)
-    failures: dict[int, str] = field(default_factory=dict)
+    members: Array
+    estimates: Estimates
 
-    @property
-    def keys(self) -> Sequence[str]:
-        return self.table.columns
+    def alone(self, at: int) -> Estimates:
+        return self.estimates.alone(at) if self.estimates.groups else self.estimates
 
-    @cached_property
-    def _homes(self) -> Array:
-        """Per group its stack, or -1, and its place there. The last column is for no group."""
-        homes = np.full((2, self.table.height + 1), -1)
-        for number, stack in enumerate(self.stacks):
-            homes[0, stack.members], homes[1, stack.members] = number, np.arange(len(stack.members))
-        return homes
 
-    @cached_property
-    def _scorers(self) -> dict[int, ModelScorer]:
-        return {group: ModelScorer(estimates) for group, estimates in self.singles.items()}
+@dataclass
+class Outcome(Generic[T]):
+    """A result for each set of groups, and the error of each group that has none."""
 
-    def learn_leverage(self, source: Input, budget: float) -> None:
-        """The leverage of absorbed factors needs each group's rows again."""
-        if not self.spec.formula.parts[0].absorbed:
-            return
-        for shard in shards(source, self.spec, tuple(self.keys), budget):
-            for group in range(shard.keys.height):
-                if scorer := self._scorers.get(shard.first + group):
-                    scorer.learn_leverage(prepare(shard.input(group), self.spec, budget)[0])
+    results: list[tuple[Array, T]] = field(default_factory=list)
+    errors: dict[int, PoissonError] = field(default_factory=dict)
 
-    def member(self, group: int) -> Estimates | None:
-        stack, at = self._homes[:, group]
-        return self.stacks[stack].member(at) if stack >= 0 else self.singles.get(group)
+    def stack(
+        self, task: Callable[[Array], T], chunks: Sequence[Array], numbers: Callable[[Array], Array]
+    ) -> Array:
+        """Run `task` on each chunk, less the groups that it leaves alone. Returns those done."""
 
-    def score(self, frame: pl.DataFrame, request: Request) -> Scores:
-        groups = find_groups(frame, self.table)
-        values = np.empty((len(request.names), frame.height))
-        nulls, unseen = Counter[str](), Failures()
-        for rows, scores in self._pieces(frame, groups, request):
-            if len(rows) == frame.height:
-                return scores
-            values[:, rows], nulls, unseen = (
-                scores.values,
-                nulls + scores.nulls,
-                unseen + scores.unseen,
+        def attempt(chunk: Array) -> list[tuple[Array, T]]:
+            while len(chunk):
+                try:
+                    return [(chunk, task(chunk))]
+                except FitAloneError as error:
+                    chunk = chunk[~error.groups]
+            return []
+
+        done = [pair for own in each(attempt, chunks) for pair in own]
+        self.results += [(numbers(chunk), result) for chunk, result in done]
+        return np.concatenate([np.zeros(0, int), *(chunk for chunk, _ in done)])
+
+    def single(self, group: int, task: Callable[[], T]) -> None:
+        try:
+            self.results.append((np.array([group]), task()))
+        except PoissonError as error:
+            self.errors[group] = error.with_traceback(None)
+
+
+def _form(estimates: Estimates) -> object:
+    """Stacks of one form and encoding have the same arrays."""
+    predictors = estimates.solution.predictors
+    rays = [(len(p.directions), p.alias_probe is None, p.limit_probe is None) for p in predictors]
+    return estimates.covariance.exact is None, *rays
+
+
+def _merged(stacks: Sequence[tuple[Array, Estimates]]) -> list[tuple[Array, Estimates]]:
+    alike: dict[object, list[tuple[Array, Estimates]]] = {}
+    for stack in stacks:
+        alike.setdefault(_form(stack[1]), []).append(stack)
+    return list(map(joined, alike.values()))
+
+
+def fit_shard(
+    spec: Spec, settings: Settings, only: Collection[int] | None, shard: Shard | LargeGroup
+) -> tuple[pl.DataFrame, Outcome[Estimates]]:
+    """The shard's keys, and the fits of its groups."""
+    outcome, left = Outcome[Estimates](), np.arange(shard.keys.height)
+    left = left if only is None else left[np.isin(left + shard.first, list(only))]
+    rows = ShardRows.of(shard, spec) if isinstance(shard, Shard) and can_stack(spec) else None
+    if rows and (encoding := rows.shared_encoding()):
+        done = outcome.stack(
+            lambda groups: estimate_stack(rows.stacked(groups, encoding), settings.vcov),
+            rows.chunks(left, encoding.total_width),
+            partial(np.add, shard.first),
+        )
+        left, outcome.results = np.setdiff1d(left, done), _merged(outcome.results)
+
+    def fit_alone(group: int) -> Estimates:
+        return estimate(shard.input(group), spec, settings)[0]
+
+    for group in tracked(left.tolist(), "Fitting groups", len(left)):
+        outcome.single(shard.first + group, partial(fit_alone, group))
+    return shard.keys, outcome
+
+
+@dataclass(frozen=True)
+class Visit(Generic[T]):
+    """A task for groups that are fitted. Unless it is `batched`, it sees one group at a time."""
+
+    task: Task[T]
+    batched: bool
+    budget: float
+    outcome: Outcome[T] = field(default_factory=Outcome)
+
+    def without_rows(self, fitted: Sequence[Fitted]) -> None:
+        for own in fitted:
+            places = np.arange(len(own.members))
+            if self.batched and own.estimates.groups:
+                task = partial(self._on_stack, own, None)
+                places = np.setdiff1d(places, self.outcome.stack(task, [places], own.members.take))
+            self._one_by_one(own, places, None)
+
+    def with_rows(self, fitted: Sequence[Fitted], shard: Shard | LargeGroup) -> None:
+        stacks = [own for own in fitted if own.estimates.groups and self.batched]
+        rows = (
+            ShardRows.of(shard, stacks[0].estimates.spec)
+            if stacks and isinstance(shard, Shard)
+            else None
+        )
+        for own in fitted:
+            groups = own.members - shard.first
+            places = np.flatnonzero((groups >= 0) & (groups < shard.keys.height))
+            if rows and own.estimates.groups:
+                order = np.argsort(groups)
+                chunks = rows.chunks(groups[places], own.estimates.encoding.total_width)
+                chunks = [order[np.searchsorted(groups, chunk, sorter=order)] for chunk in chunks]
+                task = partial(self._on_stack, own, rows)
+                places = np.setdiff1d(places, self.outcome.stack(task, chunks, own.members.take))
+            self._one_by_one(own, places, shard)
+
+    def _on_stack(self, fitted: Fitted, rows: ShardRows | None, places: Array) -> T:
+        estimates = taken(fitted.estimates, places)
+        data = (
+            rows.stacked(fitted.members[places] - rows.shard.first, estimates.encoding)
+            if rows
+            else None
+        )
+        with np.errstate(all="ignore"):
+            return self.task(estimates, data)
+
+    def _one_by_one(self, fitted: Fitted, places: Array, shard: Shard | LargeGroup | None) -> None:
+        def alone(at: int) -> T:
+            estimates, group = fitted.alone(at), int(fitted.members[at])
+            return self.task(
+                estimates, rows_again(estimates, shard, group, self.budget) if shard else None
             )
-        return Scores(values, nulls, unseen)
 
-    def _pieces(
-        self, frame: pl.DataFrame, groups: Array, request: Request
-    ) -> Iterator[tuple[Array, Scores]]:
-        homes = self._homes[0].take(groups)
-        for number, stack in enumerate(self.stacks):
-            rows = np.flatnonzero(homes == number)
-            own = frame if len(rows) == frame.height else frame[rows]
-            yield rows, stack.score(own, request, self._homes[1].take(groups[rows]))
-        rest = np.flatnonzero(homes < 0)
-        runs = Runs(groups[rest] + 1, self.table.height + 1)
-        for group in (np.flatnonzero(runs.sizes) - 1).tolist():
-            rows = rest[runs[group + 1]]
-            if group in self.singles:
-                yield rows, self._scorers[group].score(frame[rows], request)
-            else:
-                why = (
-                    f"It has no model: {self.failures[group]}"
-                    if group >= 0
-                    else "It was not in the fitted data."
-                )
-                yield rows, unseen_groups(frame[rows, list(self.keys)], len(request.names), why)
+        for at in tracked(places.tolist(), "Groups", len(places)):
+            self.outcome.single(int(fitted.members[at]), partial(alone, at))
 
 
-def _stack_of(shard: Shard, spec: Spec, settings: Settings) -> Stacked | None:
-    reader = Reader(spec, shard.frame.schema)
-    batch, kept, _, failures = reader(InMemory(shard.frame).whole(reader.selection))
-    failures.raise_if_any()
-    if batch is None:
-        return None
-    runs = shard.runs if kept is None else Runs(shard.runs.ids[kept], len(shard.runs.sizes))
-    try:
-        stack = fit_stacked(spec, settings, batch, runs)
-    except DataError:  # These groups lack a named level. Each will say so.
-        return None
-    if stack is None:
-        return None
-    stack.statistics["n_dropped"] = (shard.runs.sizes - runs.sizes)[stack.members]
-    return replace(stack, members=stack.members + shard.first)
-
-
-def estimate_groups(source: Input, spec: Spec, by: tuple[str, ...], settings: Settings) -> Groups:
-    found, tables = Groups(spec, pl.DataFrame()), []
-    for shard in shards(
-        source, spec, by, settings.budget, cluster_columns(settings.cluster, source.schema)
-    ):
-        tables.append(shard.keys)
-        alone = np.arange(tables[-1].height)
-        if (
-            isinstance(shard, Shard)
-            and can_stack(spec, settings)
-            and (stack := _stack_of(shard, spec, settings))
-        ):
-            found.stacks.append(stack)
-            alone = np.delete(alone, stack.members - shard.first)
-        for group in tracked(alone.tolist(), "Fitting groups", len(alone)):
-            try:
-                found.singles[shard.first + group] = estimate(shard.input(group), spec, settings)[0]
-            except PoissonError as error:
-                found.failures[shard.first + group] = str(error)
-    return replace(found, table=pl.concat(tables))
+def rows_again(
+    estimates: Estimates, shard: Shard | LargeGroup, group: int, budget: float
+) -> Dataset:
+    source = shard.input(group - shard.first)
+    return prepare(source, estimates.spec, budget, known=estimates.encoding)[0]

@@ -20,7 +20,8 @@ from polars_poisson.data.rules import Failures, RuleError
 from polars_poisson.data.sources import collect, schema_of
 from polars_poisson.data.spec import measure_columns
 from polars_poisson.io.table import Frame
-from polars_poisson.model.scoring import NO_ESTIMATE, Request, Scorer
+from polars_poisson.model.requests import Request
+from polars_poisson.model.scoring import NO_ESTIMATE, Scorer
 
 
 @dataclass

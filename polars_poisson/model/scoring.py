@@ -1,48 +1,40 @@
-"""A model applied to rows: predictions, residuals and leverage, a batch at a time."""
+"""A model applied to rows, a batch at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-import scipy
 
-from polars_poisson.core.arrays import Array, even_slices, floats, or_ones, scaled
+from polars_poisson.core.arrays import Array, even_slices
 from polars_poisson.core.blocks import BLOCK_ROWS, MORSEL_ROWS, Block
-from polars_poisson.core.columns import AUGMENT
 from polars_poisson.core.errors import (
-    UsageError,
-    check_choice,
-    check_conf_level,
-    check_per,
     listing,
 )
+from polars_poisson.core.group_axis import Pick, along_rows, taken
 from polars_poisson.core.parallel import each
-from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.encoder import encode_known, unseen_rows
-from polars_poisson.data.reader import EVERY_ROLE, Reader
+from polars_poisson.data.keys import Runs, find_groups
+from polars_poisson.data.reader import Reader
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.spec import Spec
-from polars_poisson.formula.encoding import Encoding
-from polars_poisson.inference.covariance.leverage import EXACT_FIT, Leverage
-from polars_poisson.inference.estimates import Estimates, defined
-from polars_poisson.inference.wald import cutoff
+from polars_poisson.data.stacks import FitData
+from polars_poisson.inference.covariance.base import defined
+from polars_poisson.inference.covariance.leverage import Leverage
+from polars_poisson.inference.estimates import Estimates, design_of
+from polars_poisson.model.model import Model
+from polars_poisson.model.requests import Linear, Request
 from polars_poisson.solver.design import Design
-from polars_poisson.solver.families import Family, ZeroInflated, count_mean
 from polars_poisson.solver.products import Form, Products
+from polars_poisson.solver.solution import Predictor
 
 NO_ESTIMATE = "no estimate"
 _UNSEEN = "an unseen level, combination or group"
-# Beyond these log odds, a zero part that is at its boundary has run off to certainty.
-_CERTAIN_ZERO = 12.0
-
-
-def check_unseen(unseen: str) -> str:
-    check_choice("unseen", unseen, ("raise", "null"))
-    return unseen
+# Beyond this variance of a prediction, a later part of the model is at its boundary.
+_UNBOUNDED = 1e6
 
 
 class Scores(NamedTuple):
@@ -53,200 +45,7 @@ class Scores(NamedTuple):
     unseen: Failures
 
 
-class Linear(NamedTuple):
-    """What a model says of each row. The last three may differ by row, under `by=`."""
-
-    family: Family
-    etas: list[Array]
-    variance: Array | None
-    spread: Array | None  # x'(X'WX)^-1 x
-    degrees: Any
-    scale: Any
-    rank: Any
-
-
-class Request(Protocol):
-    """What to compute for each row, and what that needs."""
-
-    @property
-    def names(self) -> Sequence[str]: ...
-    @property
-    def unseen(self) -> str | None:
-        """What an unseen level gives. None for the fit's own rows."""
-
-    @property
-    def needs(self) -> str | None: ...
-    def roles(self, spec: Spec) -> Sequence[str]: ...
-    def __call__(self, block: Block, linear: Linear) -> list[Array]: ...
-
-
-@dataclass(frozen=True)
-class Prediction:
-    kind: str = "count"
-    per: float = 1
-    conf_level: float | None = None
-    name: str = "fitted"
-    unseen: str = "raise"
-
-    def check(self, spec: Spec) -> "Prediction":
-        check_choice("type", self.kind, ("count", "response", "rate", "link", "zero"))
-        check_unseen(self.unseen)
-        check_per(self.per)
-        if self.kind == "rate":
-            spec.require_rate()
-        if self.kind == "zero" and spec.family != "zip":
-            raise UsageError(
-                "type='zero' is the probability of a structural zero, and needs family='zip'."
-            )
-        if "exposure" in self.roles(spec):
-            spec.check_applies_to_new_rows()
-        if self.per != 1 and self.kind != "rate":
-            raise UsageError("per= scales rates, so it needs type='rate'.")
-        if self.conf_level is not None:
-            check_conf_level(self.conf_level)
-            if spec.formula.parts[0].absorbed:
-                raise UsageError(
-                    "Limits of predictions need the errors of the absorbed effects, which are "
-                    "not "
-                    "computed."
-                )
-        return self
-
-    @property
-    def names(self) -> list[str]:
-        return [self.name + end for end in (("", "_low", "_high") if self.conf_level else ("",))]
-
-    @property
-    def needs(self) -> str | None:
-        return (
-            self.conf_level and (self.kind if self.kind in ("link", "zero") else "mean")
-        ) or None
-
-    def roles(self, spec: Spec) -> Sequence[str]:
-        if self.kind in ("rate", "zero"):
-            # A lone offset is the exposure; beside an exposure it is a known part of the rate.
-            return ("offset",) if "exposure" in spec.measures and self.kind == "rate" else ()
-        return "offset", "exposure"
-
-    def __call__(self, block: Block, linear: Linear) -> list[Array]:
-        if self.kind == "zero":
-            centre = linear.etas[1]
-        elif self.kind == "link":
-            centre = linear.etas[0] + np.log(or_ones(block.exposure, block.y))
-        else:
-            centre = linear.family.mean(linear.etas, block.exposure) * self.per
-        values = [centre]
-        if self.conf_level and linear.variance is not None:
-            margin = cutoff(self.conf_level, linear.degrees) * np.sqrt(linear.variance)
-            margin[np.isinf(linear.etas[0])] = np.nan
-            on_own_scale = self.kind in ("zero", "link")
-            values += [
-                centre + m if on_own_scale else centre * np.exp(m) for m in (-margin, margin)
-            ]
-        return [scipy.special.expit(value) for value in values] if self.kind == "zero" else values
-
-
-def _fitted_rate(block: Block, linear: Linear) -> Array:
-    offset = (
-        None
-        if block.risk is None
-        else block.exposure / np.where(block.risk > 0, block.risk, np.nan)
-    )
-    return linear.family.mean(linear.etas, offset)
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    """Without the response, only the fitted values are not null."""
-
-    prefix: str
-    read: tuple[str, ...]
-    unseen: str | None
-    has_rate: bool
-    needs = "spread"
-
-    @property
-    def names(self) -> list[str]:
-        return [self.prefix + name for name in AUGMENT]
-
-    def roles(self, spec: Spec) -> Sequence[str]:
-        return self.read
-
-    def __call__(self, block: Block, linear: Linear) -> list[Array]:
-        family, etas, missing = linear.family, linear.etas, np.full(len(block), np.nan)
-        mean, y = (
-            family.mean(etas, block.exposure),
-            floats(block.y) if "y" in self.read else missing,
-        )
-        pearson, deviance = residuals(family, etas, y, mean, block.weight)
-        hat = missing
-        if linear.spread is not None:
-            hat = linear.spread * family.curvature(replace(block, freq=None), etas)
-            hat = np.where(np.isfinite(etas[0]), hat, np.nan)
-            hat[np.abs(hat - 1) < 1 - EXACT_FIT] = 1
-        left = np.where(hat < 1, 1 - hat, np.nan)
-        standard = deviance / (linear.scale * np.sqrt(left))
-        cook = (pearson / (left * linear.scale)) ** 2 * hat / linear.rank
-        rate = _fitted_rate(block, linear) if self.has_rate else missing
-        return [mean, rate, pearson, deviance, standard, hat, cook]
-
-
-def residuals(
-    family: Family, etas: Sequence[Array], y: Array, mean: Array, weight: Array | None
-) -> tuple[Array, Array]:
-    pearson = (y - mean) * np.sqrt(
-        scaled(1 / np.maximum(family.variance(etas, mean), 1e-300), weight)
-    )
-    if isinstance(family, ZeroInflated):
-        return pearson, np.full(len(y), np.nan)
-    return pearson, np.sign(y - mean) * np.sqrt(
-        scaled(np.maximum(family.unit_deviance(y, mean), 0), weight)
-    )
-
-
-@dataclass(frozen=True)
-class Observation:
-    """The raw material of hold-out checks and diagnostics."""
-
-    names: tuple[str, ...]
-    unseen: str | None
-    needs = None
-
-    def roles(self, spec: Spec) -> Sequence[str]:
-        return [role for role in EVERY_ROLE if role != "required" or self.unseen is None]
-
-    def __call__(self, block: Block, linear: Linear) -> list[Array]:
-        family, etas, y = linear.family, linear.etas, floats(block.y)
-        mean = family.mean(etas, block.exposure)
-        makers = {
-            "y": lambda: np.where(np.isnan(mean), np.nan, y),
-            "fitted": lambda: mean,
-            "rate": lambda: _fitted_rate(block, linear),
-            "exposure": lambda: or_ones(block.exposure if block.risk is None else block.risk, y),
-            "baseline": lambda: or_ones(block.exposure, y),
-            "mass": lambda: or_ones(block.mass, y),
-            "freq": lambda: or_ones(block.freq, y),
-            "variance": lambda: (
-                family.variance(etas, mean) * linear.scale**2 / or_ones(block.weight, y)
-            ),
-            "count_mean": lambda: count_mean(etas[0], block.exposure),
-            "zero_logit": lambda: etas[1] if len(etas) > 1 else np.zeros(len(y)),
-            "resid_pearson": lambda: residuals(family, etas, y, mean, block.weight)[0],
-            "resid_deviance": lambda: residuals(family, etas, y, mean, block.weight)[1],
-        }
-        return [makers[name]() for name in self.names]  # type: ignore[no-untyped-call]
-
-
-class Scorer(Protocol):
-    @property
-    def spec(self) -> Spec: ...
-    @property
-    def keys(self) -> Sequence[str]: ...
-
-    def score(self, frame: pl.DataFrame, request: Request) -> Scores: ...
-
-
-class Judged(NamedTuple):
+class _Judged(NamedTuple):
     """A model of some rows, and the two ways in which it can have nothing to say of one."""
 
     linear: Linear
@@ -254,44 +53,7 @@ class Judged(NamedTuple):
     has_no_estimate: Array
 
 
-def score_rows(
-    spec: Spec,
-    encoding: Encoding,
-    frame: pl.DataFrame,
-    request: Request,
-    judge: Callable[[Block, Array], Judged],
-    rows_at_once: int,
-) -> Scores:
-    """The one rule for what is estimable. `judge` takes a block and its rows' places in `frame`."""
-    batch, kept, dropped, failures = Reader(spec, frame.schema, request.roles(spec))(frame)
-    failures.raise_if_any()
-    if batch is None:
-        return Scores(np.full((len(request.names), frame.height), np.nan), dropped, Failures())
-    block, unseen, report = encode_known(encoding, batch)
-    places = np.arange(len(block)) if kept is None else np.flatnonzero(kept)
-    values = np.empty((len(request.names), len(block)))
-    is_open, has_no_estimate = np.empty((2, len(block)), bool)
-
-    def fill(part: slice) -> None:
-        rows = block.take(part)
-        linear, is_open[part], has_no_estimate[part] = judge(rows, places[part])
-        for row, column in zip(values, request(rows, linear), strict=True):
-            row[part] = column
-
-    each(fill, even_slices(len(block), rows_at_once), parallel=len(block) > MORSEL_ROWS)
-    if unseen is not None:
-        is_open &= ~unseen
-    if is_open.any():
-        report += _not_estimable(spec, frame, places[is_open])
-    unseen = is_open if unseen is None else unseen | is_open
-    causes = {_UNSEEN: unseen, NO_ESTIMATE: has_no_estimate & ~unseen}
-    for cause, rows in causes.items():
-        if count := int(np.count_nonzero(rows)):
-            values[:, rows], dropped[cause] = np.nan, count
-    return Scores(_placed(values, kept), dropped, report)
-
-
-def unseen_groups(keys: pl.DataFrame, count: int, why: str) -> Scores:
+def _unseen_groups(keys: pl.DataFrame, count: int, why: str) -> Scores:
     """For rows whose group has no model. A null key is a missing value, and no fault."""
     examples = [listing(row) for row in keys.drop_nulls().unique(maintain_order=True).head().rows()]
     known = keys.drop_nulls().height
@@ -319,53 +81,55 @@ def _not_estimable(spec: Spec, frame: pl.DataFrame, rows: Array) -> Failures:
     return unseen_rows(", ".join(list(names)[:12]), "estimable", len(rows), [example], why)
 
 
-@dataclass(frozen=True, eq=False)
-class ModelScorer:
+@dataclass(eq=False)
+class _Rows:
+    """Scores by one fit or one stack. There, each row is taken as a group of its own."""
+
     estimates: Estimates
-    dataset: Dataset | None = None
-    _leverage: list[Leverage | None] = field(default_factory=list)
-    keys = ()
+    leverage: Leverage | None = None
 
-    @property
-    def spec(self) -> Spec:
-        return self.estimates.spec
+    @cached_property
+    def predictors(self) -> tuple[Predictor, ...]:
+        """In the layout for many rows, which is also that of a loaded fit."""
+        encoding, stacked = self.estimates.encoding, bool(self.estimates.groups)
+        return tuple(
+            replace(
+                p, design=replace(p.design, layout=design_of(encoding, k, stacked=stacked).layout)
+            )
+            for k, p in enumerate(self.estimates.solution.predictors)
+        )
 
-    @property
-    def leverage(self) -> Leverage | None:
-        return self.learn_leverage(self.dataset) if not self._leverage else self._leverage[0]
-
-    def learn_leverage(self, dataset: Dataset | None) -> Leverage | None:
-        # Not a cached_property, whose lock would stall the Polars threads that this may need.
-        count = self.estimates.scoring[0]
-        self._leverage[:] = [Leverage.of(self.estimates.solution, count, dataset)]
-        return self._leverage[0]
+    def learn_leverage(self, data: FitData | None) -> None:
+        self.leverage = Leverage.of(self.estimates.solution, self.predictors[0], data)
 
     @cached_property
     def _forms(self) -> list[Form]:
-        count, covariance = self.estimates.scoring[0], self.estimates.covariance
+        count, covariance = self.predictors[0], self.estimates.covariance
         matrices = (m for m in (covariance.matrix, covariance.floor) if m is not None)
         return [Form.of(count.design, count.free, matrix) for matrix in matrices]
 
-    def _variance(self, of: str, products: list[Products], etas: list[Array]) -> Array:
+    def _variance(self, of: str, pick: Pick, products: list[Products], etas: list[Array]) -> Array:
         if len(products) == 1:
-            variance, *floor = map(products[0].quadratic, self._forms)
+            variance, *floor = map(products[0].quadratic, pick(self._forms))
             return defined(variance, floor[0] if floor else None)
-        slopes: Any = {"link": (None, 0.0), "zero": (0.0, None)}.get(of)
-        pairs = zip(
-            products, slopes or self.estimates.solution.family.log_mean_slopes(etas), strict=True
+        slopes = pick(self.estimates.solution.family).log_mean_slopes(etas)
+        slopes = {"link": (1.0, 0.0), "zero": (0.0, 1.0)}.get(of, slopes)
+        pairs = zip(products, slopes, strict=True)
+        rows = np.concatenate(
+            [x.rows() * along_rows(1 if s is None else s) for x, s in pairs], axis=-1
         )
-        rows = np.hstack([scaled(x.rows().T, slope).T for x, slope in pairs])
-        variance = self.estimates.covariance.variances(self.estimates.to_solver(rows))
-        return np.where(
-            variance < 1e6, variance, np.nan
-        )  # Beyond this, the zero part is at its boundary.
+        variance = pick(self.estimates.covariance).variances(self.estimates.to_solver(rows))
+        return np.where(variance < _UNBOUNDED, variance, np.nan)
 
-    def _judged(self, request: Request, block: Block, _: Array) -> Judged:
-        estimates, needs, predictors = self.estimates, request.needs, self.estimates.scoring
+    def _judged(self, request: Request, block: Block, at: Array | None) -> _Judged:
+        estimates, needs = self.estimates, request.needs
+        pick: Pick = (lambda whole: whole) if at is None else partial(taken, groups=at)
+        predictors, family = pick((self.predictors, estimates.solution.family))
         # Derived columns serve variances only.
-        designs = (p.design if needs else Design(p.design.layout) for p in predictors)
-        products = [Products(design, block) for design in designs]
-        is_open = has_no_estimate = np.zeros(len(block), bool)
+        products = [
+            Products(p.design if needs else Design(p.design.layout), block) for p in predictors
+        ]
+        is_open, has_no_estimate = np.zeros((2, *block.y.shape), bool)
         if request.unseen is None:
             predictors = tuple(replace(p, alias_probe=None, limit_probe=None) for p in predictors)
         pairs = list(zip(predictors, products, strict=True))
@@ -374,22 +138,112 @@ class ModelScorer:
             has_no_estimate = ~np.isfinite(reduce(np.add, etas))
             if has_no_estimate.any():
                 is_open = reduce(np.logical_or, (p.is_unlike_data(x) for p, x in pairs))
-            if len(etas) > 1 and len(predictors[1].separated):
-                has_no_estimate |= etas[1] > _CERTAIN_ZERO
+            has_no_estimate |= family.has_run_off(predictors, etas)
+        if at is not None:
+            for codes, totals in zip(block.codes, estimates.level_totals, strict=True):
+                if not totals.exposure.all():
+                    is_open = is_open | (totals.exposure[at[:, None], codes] == 0)
+        numbers = estimates.degrees, estimates.statistics.scale, estimates.solution.rank
         linear = Linear(
-            family=estimates.solution.family,
-            etas=etas,
-            variance=self._variance(needs, products, etas) if needs and needs != "spread" else None,
-            spread=self.leverage(products[0]) if needs == "spread" and self.leverage else None,
-            degrees=estimates.degrees,
-            scale=estimates.statistics["scale"],
-            rank=estimates.solution.rank,
+            family,
+            etas,
+            self._variance(needs, pick, products, etas) if needs and needs != "spread" else None,
+            pick(self.leverage)(products[0]) if needs == "spread" and self.leverage else None,
+            *map(along_rows, pick(numbers)),
         )
-        return Judged(linear, is_open, has_no_estimate)
+        return _Judged(linear, is_open, has_no_estimate)
+
+    def _rows_at_once(self, request: Request) -> int:
+        width = len(self.estimates.names)
+        if self.estimates.groups:
+            return 16 * BLOCK_ROWS // max(16, width ** (2 if request.needs else 1))
+        is_dense = request.needs and len(self.predictors) > 1
+        return min(
+            self.predictors[0].design.block_rows, 64 * BLOCK_ROWS // (width if is_dense else 1)
+        )
+
+    def score(self, frame: pl.DataFrame, request: Request, members: Array | None = None) -> Scores:
+        """The one rule for what is estimable. `members` holds each row's place in the stack."""
+        spec = self.estimates.spec
+        batch, kept, dropped, failures = Reader(spec, frame.schema, request.roles(spec))(frame)
+        failures.raise_if_any()
+        if batch is None:
+            return Scores(np.full((len(request.names), frame.height), np.nan), dropped, Failures())
+        at = members if members is None or kept is None else members[kept]
+        block, unseen, report = encode_known(self.estimates.encoding, batch, at)
+        values = np.empty((len(request.names), len(block)))
+        is_open, has_no_estimate = np.empty((2, len(block)), bool)
+
+        def fill(part: slice) -> None:
+            rows = block.take(part) if at is None else block.take(part).as_groups()
+            judged = self._judged(request, rows, None if at is None else at[part])
+            is_open[part], has_no_estimate[part] = (
+                judged.is_open.ravel(),
+                judged.has_no_estimate.ravel(),
+            )
+            for row, column in zip(values, request(rows, judged.linear), strict=True):
+                row[part] = column.ravel()
+
+        parts = even_slices(len(block), self._rows_at_once(request))
+        each(fill, parts, parallel=len(block) > MORSEL_ROWS)
+        if unseen is not None:
+            is_open &= ~unseen
+        if is_open.any():
+            places = np.arange(len(block)) if kept is None else np.flatnonzero(kept)
+            report += _not_estimable(spec, frame, places[is_open])
+        unseen = is_open if unseen is None else unseen | is_open
+        for cause, rows in {_UNSEEN: unseen, NO_ESTIMATE: has_no_estimate & ~unseen}.items():
+            if count := int(np.count_nonzero(rows)):
+                values[:, rows], dropped[cause] = np.nan, count
+        return Scores(_placed(values, kept), dropped, report)
+
+
+class Scorer:
+    """Scores each row by the model of its group."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.spec, self.keys = model, model.spec, model.by
+        self._parts = [_Rows(own.estimates) for own in model.fitted]
+        self._knows_leverage = False
+
+    def learn_leverage(self) -> None:
+        """With absorbed factors this reads the rows, which a streaming step must not do."""
+        if self._knows_leverage:
+            return
+        if self.spec.formula.parts[0].absorbed:
+            parts = {own.estimates: own for own in self._parts}
+            self.model.visit(
+                lambda own, data: parts[own].learn_leverage(data), rows=True, batched=False
+            )
+        else:
+            for part in self._parts:
+                part.learn_leverage(None)
+        self._knows_leverage = True
 
     def score(self, frame: pl.DataFrame, request: Request) -> Scores:
-        estimates = self.estimates
-        width = len(estimates.status) if request.needs and len(estimates.scoring) > 1 else 1
-        size = min(estimates.scoring[0].design.block_rows, 64 * BLOCK_ROWS // width)
-        judge = partial(self._judged, request)
-        return score_rows(self.spec, estimates.encoding, frame, request, judge, size)
+        if not self.keys:
+            return self._parts[0].score(frame, request)
+        values = np.empty((len(request.names), frame.height))
+        nulls, unseen = Counter[str](), Failures()
+        for rows, scores in self._pieces(frame, request):
+            if len(rows) == frame.height:
+                return scores
+            values[:, rows] = scores.values
+            nulls, unseen = nulls + scores.nulls, unseen + scores.unseen
+        return Scores(values, nulls, unseen)
+
+    def _pieces(self, frame: pl.DataFrame, request: Request) -> Iterator[tuple[Array, Scores]]:
+        groups = find_groups(frame, self.model.keys)
+        homes, places = self.model.homes.take(groups, axis=1)
+        runs = Runs(homes + 1, len(self._parts) + 1)
+        for home in np.flatnonzero(runs.sizes[1:]).tolist():
+            part, is_all = self._parts[home], runs.sizes[home + 1] == frame.height
+            rows = np.arange(frame.height) if is_all else runs[home + 1]
+            members = places[rows] if part.estimates.groups else None
+            yield rows, part.score(frame if is_all else frame[rows], request, members)
+        homeless = np.flatnonzero(homes < 0)
+        runs = Runs(groups[homeless] + 1, self.model.keys.height + 1)
+        for group in (np.flatnonzero(runs.sizes) - 1).tolist():
+            rows, failure = homeless[runs[group + 1]], self.model.failures.get(group)
+            why = f"It has no model: {failure}" if failure else "It was not in the fitted data."
+            yield rows, _unseen_groups(frame[rows, list(self.keys)], len(request.names), why)

@@ -11,14 +11,8 @@ from polars_poisson.core.errors import printable
 from polars_poisson.data.first_pass import dropped_text
 from polars_poisson.data.spec import Spec, measure_name
 from polars_poisson.inference.estimates import Estimates
-from polars_poisson.model.estimation import notes
+from polars_poisson.model.messages import notes, sentences
 
-TITLES = {
-    "poisson": "Poisson regression",
-    "quasipoisson": "Quasi-Poisson regression",
-    "negbin": "Negative binomial regression",
-    "zip": "Zero-inflated Poisson regression",
-}
 _MOST_ROWS = 80
 _MOST_SCORES = 30
 
@@ -83,7 +77,7 @@ def heading(spec: Spec) -> list[str]:
     parts = [f"{role}: {measure_name(measure)}" for role, measure in spec.measures.items()]
     parts += [f"zero part: {spec.zero}"] if spec.zero else []
     return [
-        f"{TITLES[spec.family]}: {' '.join(spec.formula.text.split())}",
+        f"{spec.family.title}: {' '.join(spec.formula.text.split())}",
         *(["; ".join(parts)] if parts else []),
         *([f"Left out of the input: {spec.left_out}"] if spec.left_out else []),
     ]
@@ -91,9 +85,9 @@ def heading(spec: Spec) -> list[str]:
 
 def rows_sentence(estimates: Estimates) -> str:
     found = estimates.statistics
-    text = f"{found['nobs']:,.0f} rows"
-    if found["n_cells"] < found["nobs"] and "freq" not in estimates.spec.measures:
-        text += f", fitted as {found['n_cells']:,.0f} cell{'s' * (found['n_cells'] > 1)}"
+    text = f"{found.nobs:,.0f} rows"
+    if found.n_cells < found.nobs and "freq" not in estimates.spec.measures:
+        text += f", fitted as {found.n_cells:,.0f} cell{'s' if found.n_cells > 1 else ''}"
     return text + (
         f"; dropped {dropped_text(dict(estimates.dropped))}" if estimates.dropped else ""
     )
@@ -101,7 +95,7 @@ def rows_sentence(estimates: Estimates) -> str:
 
 def errors_phrase(estimates: Estimates) -> str:
     covariance = estimates.covariance
-    on_df = f", with t on {estimates.degrees:,.0f} df" if covariance.cluster_counts else ""
+    on_df = f", with t on {estimates.degrees:,.0f} df" * (covariance.cluster_counts is not None)
     return covariance.description + on_df
 
 
@@ -131,10 +125,10 @@ def _coefficient_row(row: dict[str, Any]) -> list[str]:
 
 def _fit_lines(estimates: Estimates) -> list[str]:
     found, lines = estimates.statistics, []
-    if not np.isnan(found["deviance"]):
+    if not np.isnan(found.deviance):
         lines.append(
-            f"Deviance {found['deviance']:,.4f} on {found['df_residual']:,.0f} df; "
-            f"null {found['null_deviance']:,.4f} on {found['df_null']:,.0f} df"
+            f"Deviance {found.deviance:,.4f} on {found.df_residual:,.0f} df; "
+            f"null {found.null_deviance:,.4f} on {found.df_null:,.0f} df"
         )
     labels = {
         "dispersion": "Dispersion (Pearson / df)",
@@ -143,11 +137,13 @@ def _fit_lines(estimates: Estimates) -> list[str]:
         "bic": "BIC",
     }
     parts = [
-        f"{label} {found[name]:,.3f}" for name, label in labels.items() if not np.isnan(found[name])
+        f"{label} {value:,.3f}"
+        for name, label in labels.items()
+        if not np.isnan(value := getattr(found, name))
     ]
-    if np.isfinite(found["theta"]):
+    if np.isfinite(found.theta):
         lines.append(
-            f"Theta {number(found['theta'])} (standard error {number(found['theta_std_error'])})"
+            f"Theta {number(found.theta)} (standard error {number(found.theta_std_error)})"
         )
     return [*lines, (text := "; ".join(parts))[:1].upper() + text[1:]]
 
@@ -157,7 +153,7 @@ def more_rows(hidden: int, verb: str) -> list[str]:
 
 
 def of_fit(estimates: Estimates, tidy: pl.DataFrame, advice: str | None) -> Summary:
-    encoding, robust = estimates.encoding, estimates.covariance.is_robust
+    encoding, robust = estimates.encoding, estimates.covariance.vcov.is_robust
     above = [
         *heading(estimates.spec),
         rows_sentence(estimates) + (f"; {errors_phrase(estimates)}" * robust),
@@ -174,12 +170,14 @@ def of_fit(estimates: Estimates, tidy: pl.DataFrame, advice: str | None) -> Summ
     below = [
         *more_rows(tidy.height - _MOST_ROWS, "tidy"),
         *_fit_lines(estimates),
-        *notes(estimates),
+        *sentences(notes(estimates)),
     ]
     return Summary(above, table, [*below, advice] if advice else below)
 
 
-def of_groups(spec: Spec, keys: tuple[str, ...], glance: pl.DataFrame) -> Summary:
+def of_groups(
+    spec: Spec, keys: tuple[str, ...], glance: pl.DataFrame, advice: str | None
+) -> Summary:
     failed = glance.height - int(glance["converged"].sum())
     above = [
         *heading(spec),
@@ -195,6 +193,5 @@ def of_groups(spec: Spec, keys: tuple[str, ...], glance: pl.DataFrame) -> Summar
                 (row["message"] or "")[:60],
             ]
         )
-    return Summary(
-        above, table, more_rows(glance.height - 20, "glance") or ["The coefficients are in tidy()."]
-    )
+    below = more_rows(glance.height - 20, "glance") or ["The coefficients are in tidy()."]
+    return Summary(above, table, [*below, advice] if advice else below)

@@ -2,20 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import polars as pl
 
 from polars_poisson.core.arrays import Array
-from polars_poisson.core.columns import GLANCE, output
+from polars_poisson.core.columns import GLANCE, flattened, output, with_keys
 from polars_poisson.core.errors import FitError, check_choice, check_conf_level, check_per
+from polars_poisson.core.group_axis import PerGroup, along_rows
+from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.dataset import Dataset
+from polars_poisson.data.stacks import FitData
 from polars_poisson.formula.encoding import Coefficient, Encoding
-from polars_poisson.inference.estimates import COMPONENTS, Estimates
+from polars_poisson.inference.estimates import Estimates, Status
 from polars_poisson.inference.profile import profile_limits
-from polars_poisson.inference.wald import wald_columns
-from polars_poisson.model.estimation import notes
+from polars_poisson.inference.wald import Wald, wald_columns
+from polars_poisson.model.messages import messages
+from polars_poisson.model.model import Model
+
+_STATUS = pl.Series([status.name.lower() for status in Status])
+Name = tuple[int, Coefficient]
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class TidyOptions:
         check_choice("dist", self.dist, (None, "z", "t"))
         check_per(self.per)
 
-    def degrees(self, default: Any, df_residual: Any) -> Any:
+    def degrees(self, default: PerGroup, df_residual: PerGroup) -> PerGroup:
         if self.dist == "z":
             return np.inf
         return df_residual if self.dist == "t" and np.isinf(default).all() else default
@@ -53,77 +60,97 @@ class TidyOptions:
         return shifts
 
 
-def coefficient_frame(
-    names: Sequence[tuple[int, Coefficient]],
-    numbers: dict[str, Array],
-    status: Any,
-    *,
-    components: bool,
-) -> pl.DataFrame:
+def _labels(parts: Sequence[str], names: Sequence[Name]) -> pl.DataFrame:
     return output(
-        **({"component": [COMPONENTS[part] for part, _ in names]} if components else {}),
+        **({"component": [parts[part] for part, _ in names]} if len(parts) > 1 else {}),
         term=[name.name for _, name in names],
         variable=[name.variable for _, name in names],
         level=[name.level for _, name in names],
-        **numbers,
-        status=status,
     )
 
 
-def _reference_rows(estimates: Estimates) -> list[tuple[int, tuple[int, Coefficient]]]:
-    """The reference level of each main effect, and the row that it goes before."""
-    encoding, found = estimates.encoding, {}
-    for row, (part, name) in reversed(list(enumerate(estimates.names))):
+def _with_references(estimates: Estimates) -> tuple[list[Name], Array, Array]:
+    """Names with a row for the reference of each main effect, their columns, and their status.
+
+    A group that lacks the shared reference has the first level that it does have in its place.
+    """
+    encoding, names, columns, status = estimates.encoding, [], [], []
+    for column, (part, name) in enumerate(estimates.names):
         term = encoding.parts[part].terms[name.term] if name.term >= 0 else ()
-        if (
-            len(term) == 1
-            and encoding.learnt[term[0]].is_factor
-            and encoding.codings[part][name.term] != ("full",)
-        ):
-            level = encoding.learnt[term[0]].labels[0]
-            found[part, name.term] = (
-                row,
-                (part, name._replace(name=f"{name.variable}[{level}]", level=level)),
-            )
-    return list(found.values())
+        own = estimates.status[..., column]
+        is_main = len(term) == 1 and (item := encoding.learnt[term[0]]).is_factor
+        if is_main and encoding.codings[part][name.term] != ("full",):
+            first = (estimates.level_totals[encoding.slots[term[0]]].exposure > 0).argmax(axis=-1)
+            if name.level == item.labels[1]:
+                level, place = item.labels[0], 0
+                names.append((part, name._replace(name=f"{name.variable}[{level}]", level=level)))
+                columns.append(column)
+                status.append(np.where(first == 0, Status.REFERENCE, Status.ABSENT))
+            place += 1
+            own = np.where(first == place, Status.REFERENCE, own)
+        names.append((part, name))
+        columns.append(column)
+        status.append(own)
+    return names, np.array(columns), np.stack(status, axis=-1)
 
 
-def tidy(estimates: Estimates, dataset: Dataset | None, options: TidyOptions) -> pl.DataFrame:
-    names, status = list(estimates.names), estimates.status.tolist()
-    if options.per != 1:
-        estimates.spec.require_rate()
+def _tidy(estimates: Estimates, data: FitData | None, options: TidyOptions) -> pl.DataFrame:
+    names, status = estimates.names, estimates.status
     shifts = options.shifts(estimates.encoding, names)
-    values = np.where(estimates.status == "ok", estimates.values + shifts, np.nan)
-    degrees = options.degrees(estimates.degrees, estimates.statistics["df_residual"])
-    numbers = wald_columns(
+    values = np.where(status == Status.OK, estimates.values + shifts, np.nan)
+    degrees = along_rows(options.degrees(estimates.degrees, estimates.statistics.df_residual))
+    found = wald_columns(
         values, estimates.std_errors, degrees, options.conf_level, exponentiate=options.exponentiate
     )
-    if dataset is not None:
-        limits = profile_limits(estimates, dataset, options.conf_level).T + shifts
-        numbers["conf_low"], numbers["conf_high"] = (
-            np.exp(limits) if options.exponentiate else limits
-        )
-    for row, name in _reference_rows(estimates) if options.include_reference else ():
-        names.insert(row, name)
-        status.insert(row, "reference")
-        filling = {"estimate": float(options.exponentiate)}
-        numbers = {
-            key: np.insert(column, row, filling.get(key, np.nan)) for key, column in numbers.items()
-        }
-    frame = coefficient_frame(names, numbers, status, components=len(estimates.encoding.parts) > 1)
-    return frame[1:] if status[:1] == ["absorbed"] else frame
+    if options.conf_method == "profile":
+        assert isinstance(data, Dataset)
+        limits = profile_limits(estimates, data, options.conf_level).T + shifts
+        low, high = np.exp(limits) if options.exponentiate else limits
+        found = found._replace(conf_low=low, conf_high=high)
+    if options.include_reference and names:
+        names, columns, status = _with_references(estimates)
+        is_reference = status == Status.REFERENCE
+        found = Wald(*(np.where(is_reference, np.nan, own[..., columns]) for own in found))
+        found.estimate[is_reference] = options.exponentiate
+    shown = status < Status.ABSORBED
+    frame = flattened(_labels(estimates.spec.family.parts, names), shown, **found._asdict())
+    return frame.hstack(output(status=_STATUS.gather(status[shown])))
 
 
-def glance_values(estimates: Estimates) -> dict[str, Any]:
-    message = " ".join(notes(estimates)) or None
-    found = {
-        **estimates.statistics,
-        "family": estimates.spec.family,
-        "vcov": estimates.covariance.label,
-        "n_clusters": estimates.covariance.n_clusters,
-        "message": message,
+def tidy(model: Model, options: TidyOptions) -> pl.DataFrame:
+    if options.per != 1:
+        model.spec.require_rate()
+    if not model.fitted:
+        nothing = output(**dict.fromkeys(Wald._fields, np.zeros(0)), status=[])
+        return with_keys(model.keys.clear(), _labels(model.spec.family.parts, []).hstack(nothing))
+    if options.conf_method == "wald":
+        return model.table(partial(_tidy, options=options), batched=True)
+    model.rows_for("A profile")
+    with single_threaded_blas():
+        return model.table(partial(_tidy, options=options), rows=True)
+
+
+def glance(model: Model) -> pl.DataFrame:
+    """A group that failed has only its family and message."""
+    count, fitted = max(model.keys.height, 1), model.fitted
+    numbers = np.full((len(GLANCE), count), np.nan)
+    labels, texts = np.full((2, count), None, object)
+    texts[list(model.failures)] = list(model.failures.values())
+    for members, own in fitted:
+        size = len(own.statistics)
+        numbers[:size, members] = np.reshape(own.statistics, (size, -1))
+        numbers[GLANCE.index("n_clusters"), members] = own.covariance.n_clusters
+        labels[members], texts[members] = own.covariance.vcov.label, messages(own)
+    found: dict[str, object] = dict(zip(GLANCE, numbers, strict=True))
+    found |= {
+        "converged": found["converged"] == np.ones(count),
+        "family": [model.spec.family.name] * count,
     }
-    return {name: found.pop(name) for name in GLANCE} | found
+    found |= {"vcov": labels.tolist(), "message": texts.tolist()}
+    found |= {name: [value] for name, value in ({} if model.by else model.estimates.extra).items()}
+    if model.by:
+        return with_keys(model.keys, output(**found))
+    return output(**{name: np.asarray(values).item() for name, values in found.items()})
 
 
 def absorbed_effects(estimates: Estimates) -> pl.DataFrame:

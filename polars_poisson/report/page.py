@@ -13,13 +13,19 @@ import vl_convert
 
 from polars_poisson.core.columns import column
 from polars_poisson.core.errors import FitError, UsageError
+from polars_poisson.core.parallel import single_threaded_blas
+from polars_poisson.inference.adequacy import goodness_of_fit
 from polars_poisson.inference.estimates import Estimates
+from polars_poisson.inference.term_tests import term_tests
 from polars_poisson.io.storage import FilePath, StorageOptions
 from polars_poisson.io.writing import replacing
-from polars_poisson.model import summary
-from polars_poisson.model.estimation import notes
-from polars_poisson.model.fit import Fit
+from polars_poisson.model import messages, summary
+from polars_poisson.model.advice import advice, error_ratios
+from polars_poisson.model.model import Model
+from polars_poisson.model.scoring import Scorer
+from polars_poisson.model.tidy import TidyOptions, glance, tidy
 from polars_poisson.report import fit_charts, sentences
+from polars_poisson.report.plots import FitPlots
 from polars_poisson.report.theme import Chart
 
 _MOST_ROWS, _MOST_COLUMNS = 200, 30
@@ -88,39 +94,44 @@ def without_empty_columns(frame: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame([series for series in frame if series.count()])
 
 
-def _term_tests(fit: Fit, estimates: Estimates, kind: Any) -> pl.DataFrame:
-    work = estimates.statistics["n_cells"] * sum(
-        len(part.terms) for part in estimates.encoding.parts
-    )
-    refitting = fit._dataset is not None and work <= _MOST_REFITTING
-    return fit.anova(kind, None if refitting else "wald")
+@single_threaded_blas()
+def _term_tests(model: Model, estimates: Estimates, kind: int) -> pl.DataFrame:
+    work = estimates.statistics.n_cells * sum(len(part.terms) for part in estimates.encoding.parts)
+    refitting = model.dataset is not None and work <= _MOST_REFITTING
+    return term_tests(estimates, model.dataset, kind, None if refitting else "wald")
 
 
-def _diagnostics(fit: Fit, along: Sequence[str]) -> Iterator[Chart]:
-    plots, found = fit.plot, fit._estimates.statistics
-    if found["df_residual"] > 0:
+def _diagnostics(model: Model, along: Sequence[str]) -> Iterator[Chart]:
+    plots, found = FitPlots(Scorer(model)), model.estimates.statistics
+    if found.df_residual > 0:
         yield plots.residuals()
-    if found["nobs"] >= 30:
+    if found.nobs >= 30:
         yield plots.mean_variance()
-        if fit._estimates.spec.family != "quasipoisson":
+        if model.spec.family.has_likelihood:
             yield plots.rootogram()
     for name in along:
         yield from (plots.linearity(name), plots.residuals(name))
 
 
 def fit_sections(
-    fit: Fit, *, per: float = 1, dist: Any = None, anova: int = 2, along: Sequence[str] = ()
+    model: Model,
+    *,
+    per: float = 1,
+    dist: str | None = None,
+    anova: int = 2,
+    along: Sequence[str] = (),
 ) -> list[Section]:
     """What the page says of one model. `along` names columns to check linearity in."""
-    ratios, spec = fit.tidy(exponentiate=True, per=per, dist=dist), fit._scorer.spec
+    ratios, spec = tidy(model, TidyOptions(exponentiate=True, per=per, dist=dist)), model.spec
     table = ratios.drop("variable", "level", "std_error", "statistic").rename(
         {"estimate": "rate_ratio"}
     )
     table = table.drop("status") if (ratios["status"] == "ok").all() else table
-    if fit.by:
+    remark = advice(model, error_ratios(model))
+    if model.by:
         groups = without_empty_columns(
-            fit.glance().select(
-                *map(column, fit.by),
+            glance(model).select(
+                *map(column, model.by),
                 "nobs",
                 "n_dropped",
                 *_STATISTICS,
@@ -130,52 +141,60 @@ def fit_sections(
             )
         )
         return [
-            Section("Data and fit by group", [*summary.heading(spec), groups]),
+            Section(
+                "Data and fit by group", [*summary.heading(spec), groups, *filter(None, [remark])]
+            ),
             Section("Rate ratios", [table]),
         ]
-    estimates, has_rows = fit._estimates, fit._dataset is not None
+    estimates, has_rows = model.estimates, model.dataset is not None
     used = f"The model uses {summary.rows_sentence(estimates)}." + " No rows were dropped." * (
         not estimates.dropped
     )
     base = [*sentences.errors(estimates), *sentences.intercept(estimates, per)]
     base += ["In the zero part, the ratios are odds ratios of a structural zero."] * (
-        spec.family == "zip"
+        "zero" in spec.family.parts
     )
     drawn = fit_charts.forest_rows(ratios)
     forest = [fit_charts.forest(ratios)] if drawn.height else []
     try:
-        tests = _term_tests(fit, estimates, anova)
+        tests = _term_tests(model, estimates, anova)
         tested: list[str | pl.DataFrame] = (
             [*sentences.term_tests(estimates, tests), tests] if tests.height else []
         )
     except FitError as error:
         tested = [str(error)]
-    is_robust = estimates.covariance.is_robust
-    testable = has_rows and spec.family == "poisson" and not is_robust
-    goodness = fit.goodness_of_fit() if testable else None
-    statistics = without_empty_columns(fit.glance().select(_STATISTICS))
+    is_robust = estimates.covariance.vcov.is_robust
+    testable = spec.family.fixes_variance and not is_robust
+    goodness = goodness_of_fit(estimates, model.dataset) if testable and model.dataset else None
+    statistics = without_empty_columns(glance(model).select(_STATISTICS))
     statistics = statistics.drop(["dispersion"] * is_robust, strict=False)
     return [
         Section(
             "Data",
-            [*summary.heading(spec), used, *summary.score_lines(estimates), *notes(estimates)],
+            [
+                *summary.heading(spec),
+                used,
+                *summary.score_lines(estimates),
+                *messages.sentences(messages.notes(estimates)),
+            ],
         ),
         Section(
             "Rate ratios", [*sentences.strongest_effect(estimates, drawn), *base, table, *forest]
         ),
         Section(f"Tests of the terms (type {anova})", tested),
-        Section("Fit", [*sentences.adequacy(estimates, fit._advice, goodness), statistics]),
-        Section("Diagnostics", list(_diagnostics(fit, along)) if has_rows else []),
+        Section("Fit", [*sentences.adequacy(estimates, remark, goodness), statistics]),
+        Section("Diagnostics", list(_diagnostics(model, along)) if has_rows else []),
     ]
 
 
-def write_report(fit: Fit, path: FilePath, options: StorageOptions) -> None:
+def write_report(model: Model, path: FilePath, options: StorageOptions) -> None:
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise UsageError(
             f"A report is an HTML page, so the name of {str(path)!r} must end in .html."
         )
     page = render(
-        fit.formula, [replace(section, level=2) for section in fit_sections(fit) if section.parts]
+        model.spec.formula.text,
+        [replace(section, level=2) for section in fit_sections(model) if section.parts],
     )
     with replacing(path, options) as draft:
         draft.write_text(page, encoding="utf-8")

@@ -8,10 +8,12 @@ import polars as pl
 from polars_poisson.core.columns import column
 from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.sources import collect
+from polars_poisson.inference import margins
 from polars_poisson.io.inputs import Data
-from polars_poisson.model import diagnostics
-from polars_poisson.model.fit import Fit, Unseen
+from polars_poisson.model import diagnostics, rows
 from polars_poisson.model.holdout import own
+from polars_poisson.model.scoring import Scorer
+from polars_poisson.model.tidy import TidyOptions, tidy
 from polars_poisson.report import fit_charts
 
 _MOST_POINTS = 1_500
@@ -20,11 +22,11 @@ _MOST_POINTS = 1_500
 class FitPlots:
     """Charts of one fit. Large data is summarised, so that every chart stays small."""
 
-    def __init__(self, fit: Fit) -> None:
-        self._fit = fit
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._model, self._estimates = scorer, scorer.model, scorer.model.estimates
 
     def _rows(self, *keep: str) -> pl.LazyFrame:
-        return self._fit._observed(None, diagnostics.NEEDED, keep)
+        return rows.observed(self._scorer, None, diagnostics.NEEDED, keep)
 
     @cached_property
     def _by_mean(self) -> pl.DataFrame:
@@ -32,12 +34,12 @@ class FitPlots:
 
     def coefficients(self) -> alt.LayerChart:
         """A forest plot of the rate ratios."""
-        return fit_charts.forest(self._fit.tidy(exponentiate=True))
+        return fit_charts.forest(tidy(self._model, TidyOptions(exponentiate=True)))
 
     def residuals(self, x: str | None = None) -> alt.HConcatChart:
         """Pearson and deviance residuals against a column, by default the fitted mean."""
         title, keep = x or "Fitted mean", [x] if x else []
-        if self._fit._estimates.statistics["nobs"] <= _MOST_POINTS:
+        if self._estimates.statistics.nobs <= _MOST_POINTS:
             residuals = {name: own(name) for name in diagnostics.RESIDUALS}
             points = collect(
                 self._rows(*keep).select(x=column(x) if x else own("fitted"), **residuals)
@@ -59,13 +61,16 @@ class FitPlots:
     def rootogram(self) -> alt.LayerChart:
         """How often each count occurs, hung from how often the model expects it."""
         return fit_charts.rootogram(
-            diagnostics.rootogram(self._by_mean, self._fit._estimates.solution.family, None)
+            diagnostics.rootogram(self._by_mean, self._estimates.solution.family, None)
         )
 
     def rates(self, factor: str, *, per: float = 1) -> alt.LayerChart:
         """The adjusted rate of each level, with limits."""
-        return fit_charts.rates(self._fit.adjusted_rates(factor, per=per), per)
+        self._model.rows_for("adjusted_rates")
+        return fit_charts.rates(
+            margins.adjusted_rates(self._estimates, self._model.dataset, factor, per, 0.95), per
+        )
 
-    def lift(self, data: Data, *, bins: int = 10, unseen: Unseen = "raise") -> alt.LayerChart:
+    def lift(self, data: Data, *, bins: int = 10, unseen: str = "raise") -> alt.LayerChart:
         """Observed and predicted rates on new data, in bins of equal exposure."""
-        return fit_charts.lift(self._fit.calibration(data, bins=bins, unseen=unseen))
+        return fit_charts.lift(rows.calibration(self._scorer, data, bins, unseen))

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from polars_poisson.inference.estimates import Estimates
+from polars_poisson.inference.estimates import Estimates, Status
 from polars_poisson.model.summary import errors_phrase, number
 
 _LEVEL = 0.05
@@ -60,7 +60,7 @@ def intercept(estimates: Estimates, per: float) -> list[str]:
     """Nothing, where the intercept is no rate that anyone would ask for."""
     spec, encoding = estimates.spec, estimates.encoding
     kinds = {encoding.variables[i].kind for term in encoding.parts[0].terms for i in term}
-    if not encoding.parts[0].intercept or estimates.status[0] != "ok" or not spec.has_rate:
+    if not encoding.parts[0].intercept or estimates.status[0] != Status.OK or not spec.has_rate:
         return []
     if not kinds <= {"factor", "number"}:
         return []
@@ -114,19 +114,19 @@ def term_tests(estimates: Estimates, tests: pl.DataFrame) -> list[str]:
 
 
 def errors(estimates: Estimates) -> list[str]:
-    robust = estimates.covariance.is_robust
+    robust = estimates.covariance.vcov.is_robust
     return [f"Tests and limits use {errors_phrase(estimates)}."] * robust
 
 
 def adequacy(estimates: Estimates, advice: str | None, goodness: pl.DataFrame | None) -> list[str]:
-    dispersion, found = estimates.statistics["dispersion"], []
-    if estimates.covariance.is_robust:
+    dispersion, found = estimates.statistics.dispersion, []
+    if estimates.covariance.vcov.is_robust:
         return [
             "The errors are robust, so they do not rest on the variance that the family assumes."
         ]
     if advice:
         found.append(advice)
-    elif estimates.spec.family == "quasipoisson" and dispersion == dispersion:
+    elif not estimates.spec.family.has_likelihood and dispersion == dispersion:
         found.append(f"The errors allow for a dispersion of {dispersion:.2f}.")
     if goodness is not None:
         if (p_value := goodness["p_value"].drop_nulls().first()) is None:

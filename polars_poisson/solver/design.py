@@ -175,6 +175,12 @@ class Design:
         full[..., at] = values
         return full
 
+    def marks(self, columns: Array) -> Array:
+        """For each of the model's columns, whether it is one of these."""
+        marked = np.zeros(self.layout.width, bool)
+        marked[columns] = True
+        return marked
+
     def to_model(self, solver: Array) -> Array:
         """Solver coordinates, along the last axis, as the model's coefficients."""
         if not self.derived:

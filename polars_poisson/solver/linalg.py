@@ -67,7 +67,7 @@ class Solved(NamedTuple):
 def solve_symmetric(matrix: Array, right: Array) -> Solved:
     """Solve for the columns of `right`. Negative curvature is flipped, so steps still go uphill."""
     if not matrix.size:
-        return Solved(right, 1.0)
+        return Solved(right, np.ones(matrix.shape[:-2])[()])
     diagonal = np.abs(matrix.diagonal(axis1=-2, axis2=-1))
     scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1.0))[..., None]
     unit = matrix * scale * scale.swapaxes(-1, -2)
@@ -84,17 +84,20 @@ def solve_symmetric(matrix: Array, right: Array) -> Solved:
 
 
 def _solve_stack(unit: Array, right: Array) -> tuple[Array, Array]:
-    """Gauss-Jordan on all problems at once. LAPACK would fail them all if one were singular."""
+    """Elimination in all groups at once. LAPACK would fail them all if one were singular."""
     size = unit.shape[-1]
     work = np.ascontiguousarray(np.concatenate([unit, right], axis=-1).transpose(1, 2, 0))
     pivots = np.empty((size, len(unit)))
     for k in range(size):
-        # A column that a problem does not have is all zero, and gets a zero step.
+        # A column that a group does not have is all zero, and gets a zero step.
         pivots[k] = np.where(unit[:, k, k] == 0, 1.0, work[k, k])
-        row = work[k, k:] / np.maximum(pivots[k], _EIGEN_FLOOR)
-        work[:, k:] -= work[:, k, None] * row
-        work[k, k:] = row
-    return work[:, size:].transpose(2, 0, 1), pivots.min(axis=0)
+        row = work[k, k + 1 :] / np.copysign(np.maximum(np.abs(pivots[k]), _EIGEN_FLOOR), pivots[k])
+        work[k + 1 :, k + 1 :] -= work[k + 1 :, k, None] * row
+        work[k, k + 1 :] = row
+    values = work[:, size:] * np.sign(pivots)[:, None]
+    for k in range(size - 1, 0, -1):
+        values[:k] -= work[:k, k, None] * values[k]
+    return values.transpose(2, 0, 1), pivots.min(axis=0)
 
 
 def inverse(matrix: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The one fitting loop. Positions may have a leading axis of independent problems."""
+"""The one fitting loop. Positions may have a leading axis of groups."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,28 +7,48 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polars_poisson.core.arrays import Array
+from polars_poisson.core.group_axis import PerGroup, along_rows
 
 MAX_ITERATIONS = 100
 MAX_HALVINGS = 40
+
+# Shares of the loss: what a converged step may still promise, and what rounding can add to it.
+_SETTLED_LOSS, _LOSS_NOISE = 1e-9, 1e-12
+# A change of a linear predictor that is lost in rounding, and one below which a step that has
+# stopped shrinking is rounding error too.
+_NO_CHANGE, _STALLED_CHANGE = 1e-12, 1e-5
+# The square of rounding error in a score, per unit of curvature.
+_NO_DECREMENT = 1e-27
+# Below this change the loss is quadratic, so the step's promise leaves an error of about the
+# promise times the change. That must be this share of the loss.
+_QUADRATIC_CHANGE, _LOSS_ERROR = 1e-2, 1e-13
+# At a boundary, steps stay long or the information is singular, and yet nothing is gained.
+_DRIFTING_CHANGE, _SINGULAR_PIVOT, _NO_GAIN = 0.1, 1e-12, 1e-10
+# A pivot below this shows a saddle.
+_SADDLE_PIVOT = -1e-9
+# So short a step cannot overshoot, and its gain may be lost in rounding.
+_SHORT_CHANGE = 1e-3
+# A wild step is cut to about this change, though by no more than a factor of 8 at a time.
+_SAFE_CHANGE = 5
 
 
 @dataclass(frozen=True)
 class Point:
     """The likelihood at one position, and the Newton step from there."""
 
-    loss: Any
+    loss: PerGroup
     step: Array
-    decrement: Any = np.inf  # The fall in loss that the step promises.
-    change: Any = np.inf  # About the most that the step moves any row's linear predictor.
-    weight: Any = 0.0  # The total curvature, which sets the size of rounding error.
-    pivot: Any = 1.0
-    pearson: Any = np.nan
-    information: Any = None
+    decrement: PerGroup = np.inf  # The fall in loss that the step promises.
+    change: PerGroup = np.inf  # About the most that the step moves any row's linear predictor.
+    weight: PerGroup = 0.0  # The total curvature, which sets the size of rounding error.
+    pivot: PerGroup = 1.0
+    pearson: PerGroup = np.nan
+    information: Any = None  # In the form that the system gives it.
     is_exact: bool = True  # Whether the information is from this very position.
     halt: bool = False  # The caller must restate the problem before going on.
 
 
-Evaluate = Callable[[Array, Any], Point]
+Evaluate = Callable[[Array, PerGroup], Point]
 """Gives the `Point` at a position. It may skip the step where the loss is above a ceiling."""
 
 
@@ -41,56 +61,61 @@ class Precision:
     accept_boundary: bool = False
     rough: bool = False  # The loss is wanted to a few digits, and the last step gives them.
 
-    def reached(self, point: Point, previous: Any) -> Any:
-        change, decrement = point.change, point.decrement
-        done = (change < self.change) & ((decrement <= 1e-9 * point.loss) | (change < 1e-12))
-        # Steps that have stopped shrinking, or promise nothing, are rounding error.
-        done |= (change < 1e-5) & (change > previous / 2)
-        done |= decrement <= 1e-27 * point.weight
-        done &= point.is_exact
-        if self.rough:
-            done |= change < self.change
+    def reached(self, point: Point, previous: PerGroup) -> PerGroup:
+        change, decrement, loss = point.change, point.decrement, point.loss
+        is_settled = self.rough | (decrement <= _SETTLED_LOSS * loss) | (change < _NO_CHANGE)
+        done = (change < self.change) & is_settled
+        done |= (change < _STALLED_CHANGE) & (change > previous / 2)
+        done |= decrement <= _NO_DECREMENT * point.weight
+        done &= point.is_exact or self.rough
         if self.loss_only:
-            done |= (change < 1e-2) & (decrement * change <= 1e-13 * point.loss)
+            done |= (change < _QUADRATIC_CHANGE) & (decrement * change <= _LOSS_ERROR * loss)
         if self.accept_boundary:
-            drifting = (change > 0.1) | (point.pivot < 1e-12)
-            done |= (decrement <= 1e-10 + 1e-12 * point.loss) & drifting & (point.pivot > -1e-9)
+            drifts = (change > _DRIFTING_CHANGE) | (point.pivot < _SINGULAR_PIVOT)
+            done |= (
+                (decrement <= _NO_GAIN + _LOSS_NOISE * loss)
+                & drifts
+                & (point.pivot > _SADDLE_PIVOT)
+            )
         return done
+
+
+# For a sample, whose own error is larger; and for a start, or one point of a profile.
+PILOT, ROUGH_LOSS = Precision(3e-2), Precision(0.1, rough=True)
 
 
 class Ascent(NamedTuple):
     position: Array
     point: Point
-    converged: Any
-    iterations: Any
+    converged: PerGroup
+    iterations: PerGroup
 
 
+@np.errstate(all="ignore")
 def maximise(
     evaluate: Evaluate, position: Array, precision: Precision, limit: int = MAX_ITERATIONS
 ) -> Ascent:
     """Newton's method with step halving. A converged position includes its last, tiny, step."""
     point = evaluate(position, np.inf)
     iterations = np.ones(position.shape[:-1], int)
-    converged = precision.reached(point, np.inf)
-    active = ~np.asarray(converged) & np.isfinite(point.change)
+    converged = np.asarray(precision.reached(point, np.inf))
+    active = ~converged & np.isfinite(point.change)
     while active.any() and not point.halt and iterations.max() < limit:
-        fraction = np.where(active, 1.0, 0.0)
-        step = np.where(active[..., None], point.step, 0.0)
-        for _ in range(MAX_HALVINGS):
-            # So short a step cannot overshoot, and its gain may be lost in rounding.
-            short = fraction * point.change < 1e-3
-            ceiling = np.where(short, np.finfo(float).max, point.loss + 1e-12 * abs(point.loss))
-            trial = evaluate(position + fraction[..., None] * step, ceiling)
-            worse = active & ~(trial.loss <= ceiling)
-            if not worse.any():
+        fraction, step = np.where(active, 1.0, 0.0), np.where(along_rows(active), point.step, 0.0)
+        for halvings in range(MAX_HALVINGS + 1):
+            is_short = fraction * point.change < _SHORT_CHANGE
+            ceiling = np.where(
+                is_short, np.finfo(float).max, point.loss + _LOSS_NOISE * abs(point.loss)
+            )
+            trial = evaluate(position + along_rows(fraction) * step, ceiling)
+            if not (worse := active & ~(trial.loss <= ceiling)).any():
                 break
-            # A wild step is cut harder, though not at once to a size that may be far too timid.
-            cut = np.clip(5 / point.change, fraction / 8, fraction / 2)
+            cut = np.clip(_SAFE_CHANGE / point.change, fraction / 8, fraction / 2)
+            if halvings == MAX_HALVINGS - 1:  # These groups are stuck, and stay where they are.
+                active, cut = active & ~worse, 0.0
             fraction = np.where(worse, cut, fraction)
-        else:
-            break
-        position, iterations = position + fraction[..., None] * step, iterations + active
+        position, iterations = position + along_rows(fraction) * step, iterations + active
         converged = converged | (active & precision.reached(trial, point.change))
         point, active = trial, active & ~converged & np.isfinite(trial.change)
-    last_step = np.where(np.asarray(converged & (point.change < 0.1))[..., None], point.step, 0.0)
-    return Ascent(position + last_step, point, converged, iterations)
+    last_step = np.where(along_rows(converged & (point.change < _DRIFTING_CHANGE)), point.step, 0.0)
+    return Ascent(position + last_step, point, converged[()], iterations[()])

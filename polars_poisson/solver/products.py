@@ -1,9 +1,8 @@
 """The products of a design with one block: X b, X'v, X'WX and x'Vx.
 
-A design without sheets also takes blocks with a leading axis of independent problems.
+A design without sheets also takes blocks with a leading axis of groups.
 """
 
-from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement, product
@@ -44,6 +43,9 @@ class Products:
         self.keys = [self._key(sheet) for sheet in self.layout.sheets]
         self.scales = [self._value(sheet.values) for sheet in self.layout.sheets]
         self.levels = [block.codes[factor] for factor in self.layout.absorbed]
+        if block.columns is not None and self.layout in block.columns:
+            self.dense = block.columns[self.layout]
+            return
         self.dense = np.empty((*block.y.shape[:-1], len(design.dense_slots), block.y.shape[-1]))
         for row, term in enumerate(self.layout.plain):
             value = self._value(term.values)
@@ -56,12 +58,8 @@ class Products:
                 row += 1
         for offset, combination in enumerate(design.derived):
             self.dense[..., row + offset, :] = self.predict(combination)
-
-    def of_problems(self, at: Array) -> "Products":
-        """Some of the problems of a stacked block."""
-        some = copy(self)
-        some.block, some.dense = self.block.take(at), self.dense[at]
-        return some
+        if block.columns is not None:
+            block.columns[self.layout] = self.dense
 
     def _key(self, sheet: Sheet) -> Array:
         codes = [self.block.codes[factor] for factor in sheet.factors]
@@ -122,7 +120,7 @@ class Products:
     def signs(self, ray: Ray) -> Array:
         """The sign of each row along a ray, with rounding error counted as zero."""
         along = self.predict(ray.vector)
-        if 0 < len(felt := np.flatnonzero(along)) < len(along) // 4:
+        if 0 < len(felt := np.flatnonzero(along)) < len(along) // 4 and along.ndim == 1:
             along[felt] = Products(self.design, self.block.take(felt)).signs(ray)
             return along
         if not len(felt):
@@ -230,8 +228,11 @@ class Products:
 
     def rows(self) -> Array:
         """The model's columns in full. For a handful of rows only."""
-        matrix = np.zeros((len(self.block), self.layout.width))
-        matrix[:, self.layout.dense_columns] = self.dense[: len(self.layout.dense_columns)].T
+        matrix, columns = (
+            np.zeros((*self.block.y.shape, self.layout.width)),
+            self.layout.dense_columns,
+        )
+        matrix[..., columns] = self.dense[..., : len(columns), :].swapaxes(-1, -2)
         for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
             matrix[:, sheet.columns] = scaled(_array(sheet.cells_to_columns[key]).T, scale).T
         return matrix
@@ -282,6 +283,8 @@ class Form:
     dense: Array
     by_dense: list[Array]
     pairs: dict[tuple[int, int], Array]
+
+    per_group = ("dense",)
 
     @classmethod
     def of(cls, design: Design, free: Array, matrix: Array) -> "Form":

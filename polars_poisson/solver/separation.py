@@ -46,7 +46,7 @@ def identify(source: Source, design: Design, columns: Array) -> Predictor:
         predictor,
         design=kept.design,
         free=kept.free,
-        separated=kept.touched,
+        separated=design.marks(kept.touched),
         directions=directions,
         limit_probe=kept.probe,
     )
@@ -54,7 +54,7 @@ def identify(source: Source, design: Design, columns: Array) -> Predictor:
 
 def of_span(found: Span) -> Predictor:
     predictor = Predictor.of(found.design, found.free)
-    return replace(predictor, aliased=found.dependent, alias_probe=found.probe)
+    return replace(predictor, aliased=found.design.marks(found.dependent), alias_probe=found.probe)
 
 
 class _Space(NamedTuple):

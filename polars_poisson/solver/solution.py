@@ -1,48 +1,76 @@
-"""What the solver is asked, and what it answers. Nothing here holds rows."""
+"""What the solver answers. Nothing here holds rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.blocks import Block
+from polars_poisson.core.group_axis import PerGroup
 from polars_poisson.solver.design import Design
-from polars_poisson.solver.families import Family
+from polars_poisson.solver.linalg import inverse
 from polars_poisson.solver.products import Products, Ray
 
-
-def _no_columns() -> Array:
-    return np.zeros(0, np.intp)
+if TYPE_CHECKING:
+    from polars_poisson.families.base import Family
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
     """One linear predictor. The `free` columns are estimated; the others stay as they are.
 
-    Along `directions`, in order, the likelihood rises for ever: they send the mean of the
-    separated rows to zero. `alias_probe` is a generic vector that no row of the data feels, and
-    `limit_probe` one that only separated rows feel; what depends on either is not estimable.
+    The groups of a stack share `free`, and each estimates those that are `active` in it.
+    `aliased` and `separated` mark columns. Along `directions`, in order, the likelihood rises for
+    ever: they send the mean of the separated rows to zero. `alias_probe` is a generic vector that
+    no row of the data feels, and `limit_probe` one that only separated rows feel; what depends on
+    either is not estimable.
     """
 
     design: Design
     free: Array
     coefficients: Array
-    rank: int
-    aliased: Array = field(default_factory=_no_columns)
-    separated: Array = field(default_factory=_no_columns)
+    rank: PerGroup
+    aliased: Array
+    separated: Array
+    active: Array | None = None
     directions: tuple[Ray, ...] = ()
     alias_probe: Ray | None = None
     limit_probe: Ray | None = None
 
+    per_group = (
+        "coefficients",
+        "rank",
+        "aliased",
+        "separated",
+        "active",
+        "directions",
+        "alias_probe",
+        "limit_probe",
+    )
+
     @classmethod
-    def of(cls, design: Design, free: Array) -> "Predictor":
-        return cls(design, free, np.zeros(design.layout.length), len(free))
+    def of(cls, design: Design, free: Array, groups: tuple[int, ...] = ()) -> "Predictor":
+        none = np.zeros((*groups, design.layout.width), bool)
+        coefficients = np.zeros((*groups, design.layout.length))
+        return cls(design, free, coefficients, np.full(groups, len(free))[()], none, none)
 
     @property
     def is_regular(self) -> bool:
         """Whether every subset of the columns can be fitted without a new look at its rank."""
-        return not (self.design.derived or self.directions or len(self.aliased))
+        return not (self.design.derived or self.directions or self.aliased.any())
+
+    def free_part(self, vector: Array) -> Array:
+        part = vector[..., self.free]
+        return part if self.active is None else part * self.active
+
+    def at_zero(self) -> "Predictor":
+        coefficients = self.coefficients.copy()
+        coefficients[..., self.free] = 0
+        return replace(self, coefficients=coefficients)
 
     def moved(self, solver_move: Array) -> "Predictor":
         move = self.design.to_model(self.design.spread(solver_move, self.free))
@@ -74,51 +102,78 @@ class Predictor:
         """Which rows are open whatever the counts, as no fitted rows combine to give them."""
         # Absorbed factors have one probe for both causes.
         ray = self.alias_probe if self.directions else self.alias_probe or self.limit_probe
-        return np.zeros(len(products.block), bool) if ray is None else products.signs(ray) != 0
+        return np.zeros(products.block.y.shape, bool) if ray is None else products.signs(ray) != 0
+
+
+def free_slices(predictors: Sequence[Predictor]) -> list[slice]:
+    ends = accumulate((len(predictor.free) for predictor in predictors), initial=0)
+    return [slice(*pair) for pair in pairwise(ends)]
+
+
+def free_part(predictors: Sequence[Predictor], vectors: Sequence[Array]) -> Array:
+    pairs = zip(predictors, vectors, strict=True)
+    return np.concatenate([predictor.free_part(vector) for predictor, vector in pairs], axis=-1)
+
+
+def within_active(predictors: Sequence[Predictor], matrix: Array) -> Array:
+    """A matrix over the free columns, with zeros for those that a group does not estimate."""
+    if all(predictor.active is None or predictor.active.all() for predictor in predictors):
+        return matrix
+    mask = free_part(predictors, [np.ones(p.aliased.shape, bool) for p in predictors])
+    return np.where(mask[..., None] & mask[..., None, :], matrix, 0.0)
+
+
+class Evaluated(NamedTuple):
+    products: list[Products]
+    etas: list[Array]
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """`information` is over the free solver columns of all predictors, in order."""
+    """Vectors and matrices are over the free solver columns of all predictors, in order.
 
-    family: Family
+    `extents` bounds the size of each column. `pivot` is the least share of one that is its own.
+    """
+
+    family: "Family"
     predictors: tuple[Predictor, ...]
     information: Array
-    loss: float
-    deviance: float
-    pearson: float
-    converged: bool
-    iterations: int
-    theta: float = np.nan
-    theta_std_error: float = np.nan
+    loss: PerGroup
+    deviance: PerGroup
+    pearson: PerGroup
+    converged: PerGroup
+    iterations: PerGroup
+    theta_std_error: PerGroup = np.nan
+    pivot: PerGroup = 1.0
+    last_step: PerGroup = None
+    extents: PerGroup = None
     rank_is_bound: bool = False
     effects_rank: int = 0  # Of the absorbed factors, on the rows that are not separated.
+
+    per_group = (
+        *("family", "predictors", "information", "loss", "deviance", "pearson", "converged"),
+        *("iterations", "theta_std_error", "pivot", "last_step", "extents"),
+    )
 
     @property
     def count(self) -> Predictor:
         return self.predictors[0]
 
     @property
-    def rank(self) -> int:
+    def rank(self) -> PerGroup:
         return sum(predictor.rank for predictor in self.predictors)
 
-    @property
-    def is_aliased(self) -> Array:
-        """For each column of each predictor."""
-        return np.concatenate(
-            [np.isin(range(p.design.layout.width), p.aliased) for p in self.predictors]
-        )
+    @cached_property
+    def bread(self) -> Array:
+        """The inverse of the information."""
+        return within_active(self.predictors, inverse(self.information))
 
     @property
     def block_rows(self) -> int:
         return self.count.design.block_rows
 
-    def evaluate(self, block: Block) -> tuple[list[Products], list[Array]]:
-        return evaluate_predictors(self.predictors, block)
-
-
-def evaluate_predictors(
-    predictors: Sequence[Predictor], block: Block
-) -> tuple[list[Products], list[Array]]:
-    products = [Products(predictor.design, block) for predictor in predictors]
-    return products, [p.fitted(x) for p, x in zip(predictors, products, strict=True)]
+    def evaluate(self, block: Block) -> Evaluated:
+        products = [Products(predictor.design, block) for predictor in self.predictors]
+        return Evaluated(
+            products, [p.fitted(x) for p, x in zip(self.predictors, products, strict=True)]
+        )

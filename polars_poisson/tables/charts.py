@@ -12,10 +12,10 @@ from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.core.levels import label_expr, labels
 from polars_poisson.data.sources import collect
 from polars_poisson.data.spec import Measure, measure_name
+from polars_poisson.families.special import log_probability
 from polars_poisson.io.inputs import Data
 from polars_poisson.report import theme
 from polars_poisson.report.theme import chart, count_axis, drawable, layers, series
-from polars_poisson.solver.families import log_probability
 from polars_poisson.tables import crosstabs, distributions
 
 _MOST_BARS, _MOST_OUTLIERS, _MOST_TILES = 300, 40, 1_000

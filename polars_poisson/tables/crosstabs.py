@@ -20,11 +20,13 @@ from polars_poisson.core.columns import (
 from polars_poisson.core.errors import DataError, UsageError, check_choice
 from polars_poisson.core.levels import labels
 from polars_poisson.data import rules
+from polars_poisson.data.contract import Contract, UserSchema
 from polars_poisson.data.counting import Amount, Tally, check_cell_count, completed, levels_of
 from polars_poisson.data.keys import find_groups, group_ids
+from polars_poisson.data.schema import check_columns
 from polars_poisson.data.sources import Partitions, as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
-from polars_poisson.io.inputs import Data, open_table
+from polars_poisson.io.inputs import Data, keeps_laziness, open_table
 from polars_poisson.io.table import Frame
 
 WHOLE_COUNTS = rules.whole("Tests, limits and models need counts of people, not weights.")
@@ -45,6 +47,7 @@ def times(values: pl.Expr, freq: pl.Expr | None) -> pl.Expr:
     return values if freq is None else values * freq
 
 
+@keeps_laziness
 def to_cells(
     data: Data,
     *keys: str,
@@ -52,6 +55,7 @@ def to_cells(
     complete: bool = True,
     name: str = "n",
     freq: Measure | None = None,
+    contract: "UserSchema | None" = None,
     executor: Executor | None = None,
 ) -> Frame:
     """A row per combination of levels, with its number of rows and the totals of `sum`.
@@ -65,6 +69,8 @@ def to_cells(
         Include the combinations, and the levels of an Enum, that have no rows.
     freq
         How many rows each row stands for.
+    contract
+        A pandera schema or model of your own, which the rows must meet too.
     executor
         Its workers count the files or frames in `data`.
 
@@ -75,10 +81,11 @@ def to_cells(
     [('F', False, 1), ('F', True, 0), ('M', False, 0), ('M', True, 2)]
     """
     keys, summed = as_names(keys), [sum] if isinstance(sum, str | pl.Expr) else list(sum)
-    table = open_table(data, [*keys, *measure_columns(freq, *summed)])
+    used = [*keys, *measure_columns(freq, *summed)]
+    table = open_table(data, used if contract is None else None)
     source = Partitions(table, executor) if executor else table.frame
     schema = source.schema if isinstance(source, Partitions) else schema_of(source)
-    require_columns(keys, schema)
+    check_columns(schema, used, [own for own in (freq, *summed) if isinstance(own, str)])
     count, required = frequency(freq, schema, whole=False)
     refuse_overwrite(keys, [name], "Choose another with name=.")
     sums = {name: count}
@@ -88,12 +95,15 @@ def to_cells(
         refuse_overwrite([*keys, *sums], [label], "Choose another with name=, or alias the total.")
         sums[label] = times(amount.summand, count)
         required += amount.must_be([rules.NOT_NULL, rules.FINITE])
+    tally = Tally(
+        keys, sums, required, contract=None if contract is None else Contract.of(contract, schema)
+    )
     if not complete:
-        return Tally(keys, sums, required).query(source)
+        return tally.query(source)
     check_cell_count(
         {key: len(dtype.categories) for key in keys if isinstance(dtype := schema[key], pl.Enum)}
     )
-    return Tally(keys, sums, required).query(
+    return tally.query(
         source, lambda cells: completed(cells, [levels_of(cells[key]) for key in keys])
     )
 

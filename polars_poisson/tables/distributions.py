@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 import scipy
 
+from polars_poisson.api.fitting import fit
 from polars_poisson.core.arrays import Array, Scatter, floats
 from polars_poisson.core.columns import Names, as_names, output, require_columns, with_keys
 from polars_poisson.core.errors import DataError, UsageError, check_choice
@@ -17,16 +18,16 @@ from polars_poisson.data.counting import Amount, Tally
 from polars_poisson.data.keys import group_ids
 from polars_poisson.data.sources import as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
-from polars_poisson.io.inputs import Data
+from polars_poisson.families.special import log_probability
+from polars_poisson.io.inputs import Data, keeps_laziness
 from polars_poisson.io.table import Frame
-from polars_poisson.model.fitting import fit
-from polars_poisson.solver.families import log_probability
 from polars_poisson.tables.crosstabs import frequency
 from polars_poisson.tables.rates import COUNTS, positive
 
 MAX_SUPPORT = 1_000_000
 
 
+@keeps_laziness
 def frequency_table(
     data: Data,
     count: Measure,
@@ -43,6 +44,7 @@ def frequency_table(
     ).query(frame, finish)
 
 
+@keeps_laziness
 def describe(data: Data, count: Measure, by: Names = (), *, freq: Measure | None = None) -> Frame:
     """Mean, variance and share of zeros, beside a Poisson's. A LazyFrame stays lazy.
 

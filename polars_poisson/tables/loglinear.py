@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from polars_poisson.api.fit import Fit
 from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import DataError, FormulaError
 from polars_poisson.core.levels import sorted_levels
@@ -16,10 +17,11 @@ from polars_poisson.data.learning import check_square
 from polars_poisson.data.sources import InMemory, collect, open_input, schema_of
 from polars_poisson.data.spec import Measure, Reference, make_spec, measure_columns, measure_expr
 from polars_poisson.formula.syntax import parse_expression, quote
+from polars_poisson.inference.covariance.base import ModelBased
 from polars_poisson.io.inputs import Data
 from polars_poisson.model.estimation import Settings
-from polars_poisson.model.fit import Fit
-from polars_poisson.model.fitting import fit_spec
+from polars_poisson.model.fitting import fit_model
+from polars_poisson.model.model import Model
 from polars_poisson.tables.crosstabs import counted
 
 
@@ -31,7 +33,7 @@ def loglinear(
     freq: Measure | None = None,
     reference: Reference = None,
     levels: Mapping[str, Sequence[Any]] | None = None,
-) -> Fit:
+) -> Fit[pl.DataFrame]:
     """Fit a log-linear model to the complete table of the columns in `terms`.
 
     Every column is a factor, and the observations are the cells. `glance` adds `n_total`,
@@ -81,20 +83,22 @@ def loglinear(
         left_out=source.left_out,
     )
     check_square(spec.formula, {quote(key): sorted_levels(cells[key]) for key in keys})
-    fit = fit_spec(InMemory(cells), spec, Settings("model", (), MEMORY_BUDGET), is_lazy=False)
-    estimates, observed = fit._estimates, cells[response].to_numpy()
+    fit = Fit[pl.DataFrame](
+        fit_model(InMemory(cells), spec, Settings(ModelBased(), MEMORY_BUDGET), is_lazy=False)
+    )
+    estimates, observed = fit.model.estimates, cells[response].to_numpy()
     found, people = estimates.statistics, float(observed.sum())
     dropped = {"a null key": int(counts.sum()) - known, "a structural zero": known - int(people)}
     more = {
-        "n_dropped": sum(dropped.values()),
         "n_total": people,
-        "bic_deviance": found["deviance"] - found["df_residual"] * np.log(people),
-        "dissimilarity": np.abs(
-            observed - collect(fit.augment(prefix="<"))["<fitted"].to_numpy()
-        ).sum()
+        "bic_deviance": found.deviance - found.df_residual * np.log(people),
+        "dissimilarity": np.abs(observed - fit.augment(prefix="<")["<fitted"].to_numpy()).sum()
         / (2 * people),
     }
     estimates = replace(
-        estimates, statistics={**found, **more}, dropped={why: n for why, n in dropped.items() if n}
+        estimates,
+        statistics=found._replace(n_dropped=np.float64(sum(dropped.values()))),
+        extra=more,
+        dropped={why: n for why, n in dropped.items() if n},
     )
-    return Fit(estimates, fit._dataset, fit._origin)
+    return Fit(Model.of(estimates, fit.model.dataset, fit.model.origin))

@@ -20,7 +20,7 @@ def ratio_columns(
         logs = np.log(top) - np.log(bottom)
         errors = np.where(np.isfinite(logs), np.sqrt(variance), np.nan)
     found = wald_columns(logs, errors, np.inf, conf_level, exponentiate=True)
-    return {name: found[name] for name in ("estimate", "conf_low", "conf_high", "p_value")}
+    return {name: getattr(found, name) for name in ("estimate", "conf_low", "conf_high", "p_value")}
 
 
 def odds_ratios(

@@ -28,7 +28,7 @@ from polars_poisson.data.sources import as_frame, collect, like, schema_of
 from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
 from polars_poisson.formula.compiler import band_labels, require_numbers
 from polars_poisson.formula.syntax import number_text
-from polars_poisson.io.inputs import Data
+from polars_poisson.io.inputs import Data, keeps_laziness
 from polars_poisson.io.table import Frame
 from polars_poisson.tables import lexis
 from polars_poisson.tables.crosstabs import frequency
@@ -212,6 +212,7 @@ def _check_reached(people: pl.LazyFrame, scale: _Bands) -> None:
         )
 
 
+@keeps_laziness
 def person_time(
     data: Data,
     entry: Measure,
@@ -302,7 +303,7 @@ def person_time(
 
     def split(batch: pl.DataFrame) -> pl.DataFrame:
         if batch["<bad>"].any():
-            report_failures(frame.lazy(), required)
+            report_failures(frame.lazy(), required, rules.Failures())
         for scale in own_clock:
             if _misses(scale, batch):
                 check_reached(scale)

@@ -13,7 +13,7 @@ from polars_poisson.core.arrays import Array
 from polars_poisson.core.callbacks import per_row
 from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.data.spec import Measure, measure_expr
-from polars_poisson.solver.families import POISSON, log_probability
+from polars_poisson.families.special import log_probability, poisson_deviance
 
 _LARGE_MEAN = 1e5
 
@@ -32,7 +32,7 @@ def _means(series: pl.Series) -> Array:
 
 
 def _elementwise(
-    function: Callable[[Array, Array], Array], x: Measure, mean: Measure | float
+    function: Callable[[Array, Array], Array], x: Measure | float, mean: Measure | float
 ) -> pl.Expr:
     def evaluate(series: Sequence[pl.Series]) -> pl.Series:
         first, means = np.broadcast_arrays(series[0].to_numpy(), _means(series[1]))
@@ -44,7 +44,7 @@ def _elementwise(
     return per_row([_numbers(x), _numbers(mean)], evaluate)
 
 
-def pmf(k: Measure, mean: Measure | float) -> pl.Expr:
+def pmf(k: Measure | float, mean: Measure | float) -> pl.Expr:
     """P(Y = k).
 
     Examples
@@ -64,18 +64,18 @@ def _tail(k: Array, mean: Array, side: int) -> Array:
     result: Array = (scipy.stats.poisson.cdf if side > 0 else scipy.stats.poisson.sf)(k, mean)
     far = (mean > _LARGE_MEAN) & (np.abs(k - mean) > 3 * np.sqrt(mean)) & (k >= 0) & np.isfinite(k)
     shape, mean = np.floor(k[far]) + 1, mean[far]
-    z = np.sign(shape - mean) * np.sqrt(POISSON.unit_deviance(shape, mean))
+    z = np.sign(shape - mean) * np.sqrt(poisson_deviance(shape, mean))
     correction = np.sqrt(shape) / (mean - shape) + 1 / z - 1 / (540 * shape**1.5)
     result[far] = scipy.special.ndtr(side * z) + side * scipy.stats.norm.pdf(z) * correction
     return result
 
 
-def cdf(k: Measure, mean: Measure | float) -> pl.Expr:
+def cdf(k: Measure | float, mean: Measure | float) -> pl.Expr:
     """P(Y <= k)."""
     return _elementwise(partial(_tail, side=1), k, mean)
 
 
-def sf(k: Measure, mean: Measure | float) -> pl.Expr:
+def sf(k: Measure | float, mean: Measure | float) -> pl.Expr:
     """P(Y > k)."""
     return _elementwise(partial(_tail, side=-1), k, mean)
 
@@ -92,7 +92,7 @@ def _quantile(p: Array, mean: Array) -> Array:
     return np.where(mean == 0, 0.0, result)
 
 
-def ppf(p: Measure, mean: Measure | float) -> pl.Expr:
+def ppf(p: Measure | float, mean: Measure | float) -> pl.Expr:
     """The least k with P(Y <= k) >= p. It is a float, because at p = 1 it is infinite."""
     return _elementwise(_quantile, p, mean)
 

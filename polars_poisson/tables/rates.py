@@ -16,7 +16,7 @@ from polars_poisson.data.counting import Amount, Tally, check_cell_count
 from polars_poisson.data.keys import group_ids
 from polars_poisson.data.sources import as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
-from polars_poisson.io.inputs import Data
+from polars_poisson.io.inputs import Data, keeps_laziness
 from polars_poisson.io.table import Frame
 from polars_poisson.tables.crosstabs import WHOLE_COUNTS, frequency, times
 from polars_poisson.tables.odds import ratio_columns
@@ -26,6 +26,7 @@ Finish = Callable[..., pl.DataFrame]
 """Takes the keys of the cells, and their events, exposure and numbers of dropped rows."""
 
 
+@keeps_laziness
 def events_and_exposure(
     data: Data,
     count: Measure,
@@ -78,6 +79,7 @@ def positive(values: Array) -> Array:
     return np.where(values > 0, values, np.nan)
 
 
+@keeps_laziness
 def rates(
     data: Data,
     count: Measure,

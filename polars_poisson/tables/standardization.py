@@ -23,7 +23,7 @@ from polars_poisson.data.counting import Amount
 from polars_poisson.data.keys import find_groups
 from polars_poisson.data.sources import as_frame, collect, schema_of
 from polars_poisson.data.spec import Measure, measure_columns
-from polars_poisson.io.inputs import Data
+from polars_poisson.io.inputs import Data, keeps_laziness
 from polars_poisson.io.table import Frame
 from polars_poisson.tables.rates import as_grid, events_and_exposure, exact_limits, positive
 
@@ -132,6 +132,7 @@ def _direct(
     return rate, low, scipy.special.gammainccinv(more**2 / wider, tail) * wider / more
 
 
+@keeps_laziness
 def standardize(
     data: Data,
     count: Measure,

@@ -1,161 +1,78 @@
-"""The meat of clustered errors: scores are summed within each cluster, then squared."""
+"""Clustered errors, as `sandwich::vcovCL`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import combinations, pairwise
-from typing import Any
+from dataclasses import dataclass
+from itertools import combinations, zip_longest
 
 import numpy as np
-import scipy
 
-from polars_poisson.core.arrays import Array, Scatter, joint_codes
-from polars_poisson.core.blocks import BLOCK_ROWS, Block, Resident, Source
-from polars_poisson.core.errors import DataError, listing
-from polars_poisson.core.parallel import fold
-from polars_poisson.data.dataset import Dataset
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.errors import DataError, UsageError, listing
+from polars_poisson.core.group_axis import refuse
 from polars_poisson.data.spec import cluster_columns
+from polars_poisson.data.stacks import FitData
+from polars_poisson.inference.covariance.base import Vcov, as_matrix
+from polars_poisson.inference.covariance.cluster_sums import squared_sums
+from polars_poisson.inference.covariance.sandwich import Meat, Sandwich
 from polars_poisson.solver.solution import Solution
 
-# Entries of a clusters-by-columns table that is still quick to fill and to merge.
-_TABLE = 262_144
+# Each combination of ways costs a pass.
+MAX_WAYS = 8
+# With fewer, the scores of the clusters say next to nothing of their own spread.
+FEWEST_CLUSTERS = 5
 
 
-def _table(solution: Solution, keys: Array, size: int, block: Block) -> Array:
-    """A column of scores per cluster. The last row counts the cluster's rows."""
-    products, etas = solution.evaluate(block)
-    scatter, scores = Scatter(keys, size), solution.family.scores(block, etas)
-    tables = [x.by_key(scatter, score) for x, score in zip(products, scores, strict=True)]
-    return np.concatenate([*tables, scatter(np.ones(len(block)))[None]])
-
-
-def _square(table: Array) -> tuple[Array, int]:
-    return np.dot(table[:-1], table[:-1].T), int(np.count_nonzero(table[-1]))
-
-
-def _keys(ways: Sequence[int], sizes: Sequence[int], block: Block) -> Array:
-    return joint_codes([block.codes[way] for way in ways], sizes)
-
-
-def _whole_table(
-    solution: Solution, ways: Sequence[int], sizes: Sequence[int], block: Block
-) -> Array:
-    return _table(solution, _keys(ways, sizes, block), math.prod(sizes), block)
-
-
-def _bucketed(
-    solution: Solution, block: Block, keys: Array, size: int, width: int
-) -> tuple[Array, int]:
-    """For rows in memory: sort them into buckets of whole clusters, and square each on its own."""
-    if size > len(block):
-        distinct, keys = np.unique(keys, return_inverse=True)
-        size = len(distinct)
-    bits = max(int(math.log2(_TABLE / width)), (size >> 16).bit_length(), 4)
-    buckets = (keys >> bits).astype(np.uint8 if size >> bits < 256 else np.uint16)
-    places = np.empty(len(block), np.intp)
-    places[np.argsort(buckets, kind="stable")] = np.arange(len(block))
-    ordered = replace(block, codes=(*block.codes, keys & (2**bits - 1))).placed(places)
-
-    def kernel(bucket: Block) -> tuple[Array, int]:
-        tables = (_table(solution, part.codes[-1], 2**bits, part) for part in bucket.split())
-        return _square(sum(tables, next(tables)))
-
-    ends = np.unique(np.r_[0, np.bincount(buckets).cumsum()])
-    return fold(kernel, [ordered.take(slice(*pair)) for pair in pairwise(ends)])
+def _are_too_few(counts: Array) -> Array:
+    return np.asarray((counts.shape[-1] == 1) & (counts < FEWEST_CLUSTERS).any(axis=-1))
 
 
 @dataclass(frozen=True)
-class _Keyed:
-    """Sparse score rows by cluster, for a stream. They are summed whenever they have doubled."""
+class Clustered(Sandwich):
+    @classmethod
+    def of(cls, plain: Vcov, cluster: tuple[str, ...]) -> "Clustered":
+        if len(cluster) > MAX_WAYS:
+            raise UsageError(f"cluster= takes at most {MAX_WAYS} ways.")
+        if not isinstance(plain, Sandwich):
+            return cls(plain.kind, cluster)
+        if plain.leverage_power:
+            raise plain.refusal("cluster=")
+        return cls(plain.kind, cluster, plain.counts_parameters)
 
-    parts: tuple[tuple[Array, Any], ...]
+    @property
+    def label(self) -> str:
+        return f"cluster({', '.join(self.cluster)})"
 
-    def summed(self) -> tuple[Array, Any]:
-        keys, places = np.unique(
-            np.concatenate([keys for keys, _ in self.parts]), return_inverse=True
+    def describe(self, counts: Array) -> str:
+        sizes = [f" ({count:,.0f} clusters)" for count in counts]
+        ways = " and ".join(map("".join, zip_longest(self.cluster, sizes, fillvalue="")))
+        return f"errors clustered on {ways}"
+
+    def why_undefined(self, counts: Array) -> str:
+        if not _are_too_few(counts):
+            return super().why_undefined(counts)
+        return (
+            f"{self.cluster[0]!r} has only {counts[0]:.0f} clusters, and errors need "
+            f"{FEWEST_CLUSTERS}. Survey PSUs are often numbered within strata: if these are, pass "
+            f"cluster='stratum:{self.cluster[0]}'. The robust variance is undefined"
         )
-        adder = scipy.sparse.csr_array((np.ones(len(places)), (places, np.arange(len(places)))))
-        return keys, adder @ scipy.sparse.vstack([rows for _, rows in self.parts], format="csr")
 
-    def __add__(self, other: "_Keyed") -> "_Keyed":
-        both = _Keyed(self.parts + other.parts)
-        sizes = [rows.nnz for _, rows in both.parts]
-        return _Keyed((both.summed(),)) if sum(sizes) > 2 * sizes[0] + 8 * _TABLE else both
-
-
-def _keyed_shard(
-    solution: Solution,
-    ways: Sequence[int],
-    sizes: Sequence[int],
-    shard: tuple[int, int],
-    block: Block,
-) -> tuple[_Keyed | None]:
-    keys = _keys(ways, sizes, block)
-    if not len(rows := np.flatnonzero(keys % shard[1] == shard[0])):
-        return (None,)
-    distinct, places = np.unique(keys[rows], return_inverse=True)
-    table = _table(solution, places, len(distinct), block.take(rows))
-    return (_Keyed(((distinct, scipy.sparse.csr_array(table.T)),)),)
-
-
-def _one_way(
-    solution: Solution, dataset: Dataset, source: Source, ways: Sequence[int], sizes: Sequence[int]
-) -> tuple[Array, int]:
-    designs, size = [p.design for p in solution.predictors], math.prod(sizes)
-    width = 1 + sum(design.cell_count for design in designs)
-    if size * width <= _TABLE:
-        rows = max(solution.block_rows, min(4 * size, 4 * BLOCK_ROWS))
-        return _square(source.reduce(partial(_whole_table, solution, ways, sizes), rows))
-    if isinstance(source, Resident):
-        (block,) = source.blocks
-        return _bucketed(solution, block, _keys(ways, sizes, block), size, width)
-    # Clusters whose scores would pass the budget together take turns, a pass each.
-    per_row = sum(len(design.dense_slots) + len(design.layout.sheets) for design in designs) + 1
-    shards = math.ceil(
-        48 * min(size * width, dataset.first_pass.kept * per_row) / max(dataset.budget, 2**24)
-    )
-    meat, count = np.zeros((width - 1, width - 1)), 0
-    for shard in range(shards):
-        kernel = partial(_keyed_shard, solution, ways, sizes, (shard, shards))
-        if keyed := source.reduce(kernel, max(1_024, 8 * _TABLE // width))[0]:
-            scores, step = keyed.summed()[1], max(256, _TABLE // width)
-            for start in range(0, scores.shape[0], step):
-                square, clusters = _square(scores[start : start + step].toarray().T)
-                meat, count = meat + square, count + clusters
-    return meat, count
-
-
-def cluster_meat(
-    solution: Solution, dataset: Dataset, names: Sequence[str]
-) -> tuple[Array, tuple[int, ...]]:
-    """The meat, and the number of clusters in each way.
-
-    As in `sandwich::vcovCL`, each way is added and each intersection of two taken away, and so on,
-    all times their own G / (G - 1).
-    """
-    schema = dataset.passes.input.schema
-    columns = cluster_columns(names, schema)
-    source, sizes = dataset.keyed(columns)
-    narrow = tuple(replace(p, design=p.design.narrow) for p in solution.predictors)
-    solution, counts = replace(solution, predictors=narrow), []
-    meat: Any = 0.0
-    for ways in (some for k in range(len(names)) for some in combinations(names, k + 1)):
-        own = [columns.index(name) - len(columns) for name in cluster_columns(ways, schema)]
-        if math.prod(sizes[k] for k in own) >= 2**63:
-            raise DataError(f"{listing(ways)} have too many combinations. Use fewer ways.")
-        square, count = _one_way(solution, dataset, source, own, [sizes[k] for k in own])
-        if count < 2:
-            raise DataError(
-                f"Clustered errors need two or more clusters, but {listing(ways)} has one."
+    def meat(self, solution: Solution, data: FitData) -> Meat:
+        """Ways are added, intersections of two taken away, and so on, each times G / (G - 1)."""
+        names, columns = self.cluster, cluster_columns(self.cluster, data.schema)
+        source, sizes = data.keyed(columns)
+        squares, counts = np.zeros(solution.information.shape), []
+        for ways in (some for k in range(len(names)) for some in combinations(names, k + 1)):
+            own = [columns.index(n) - len(columns) for n in cluster_columns(ways, data.schema)]
+            if math.prod(sizes[k] for k in own) >= 2**63:
+                raise DataError(f"{listing(ways)} have too many combinations. Use fewer ways.")
+            square, count = squared_sums(solution, data, source, own, [sizes[k] for k in own])
+            refuse(
+                count < 2,
+                DataError(
+                    f"Clustered errors need two or more clusters, but {listing(ways)} has one."
+                ),
             )
-        meat = meat - (-1) ** len(ways) * count / (count - 1) * square
-        counts.append(count)
-
-    def to_free(matrix: Array) -> Array:
-        parts = np.split(matrix, np.cumsum([p.design.cell_count for p in narrow])[:-1])
-        return np.concatenate(
-            [p.design.cells_to_solver(part)[p.free] for p, part in zip(narrow, parts, strict=True)]
-        )
-
-    return to_free(to_free(meat).T), tuple(counts[: len(names)])
+            squares -= (-1) ** len(ways) * as_matrix(count / (count - 1)) * square
+            counts.append(count)
+        by_way = np.stack(counts[: len(names)], axis=-1)
+        return Meat(np.where(as_matrix(_are_too_few(by_way)), np.nan, squares), None, by_way)

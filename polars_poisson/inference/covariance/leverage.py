@@ -7,10 +7,11 @@ import numpy as np
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.data.dataset import Dataset
+from polars_poisson.data.stacks import FitData
 from polars_poisson.solver.linalg import independent, inverse
 from polars_poisson.solver.products import Form, Products
 from polars_poisson.solver.solution import Predictor, Solution
-from polars_poisson.solver.systems.absorbed import gather, poisson_weights
+from polars_poisson.solver.systems.absorbed import gather, row_weights
 from polars_poisson.solver.systems.level_system import Effort, LevelSystem
 
 # Above this a row counts as fitted exactly.
@@ -50,7 +51,7 @@ def _effects(solution: Solution, dataset: Dataset) -> _Effects | None:
     )
     if sum(sides) > MAX_SIDE_LEVELS or sum(sides) * lead > _MAX_TABLE:
         return None
-    weigh = partial(poisson_weights, count, None)
+    weigh = partial(row_weights, solution.family, count, None)
     system = LevelSystem(gather(dataset.source()), count.design, count.free[:0], weigh, Effort())
     reduced = system.effects_only
     means = reduced.lead_links.toarray() * system.reciprocal[:, None]
@@ -73,17 +74,19 @@ class Leverage:
     form: Form
     effects: _Effects | None = None
 
+    per_group = ("form",)
+
     @classmethod
     def of(
-        cls, solution: Solution, predictor: Predictor, dataset: Dataset | None
+        cls, solution: Solution, predictor: Predictor, data: FitData | None
     ) -> "Leverage | None":
         """For products of `predictor`'s design. None where leverage is undefined or too costly."""
         if len(solution.predictors) > 1:
             return None
-        form = Form.of(predictor.design, predictor.free, inverse(solution.information))
+        form = Form.of(predictor.design, predictor.free, solution.bread)
         if not predictor.design.layout.absorbed:
             return cls(form)
-        effects = dataset and _effects(solution, dataset)
+        effects = _effects(solution, data) if isinstance(data, Dataset) else None
         return cls(form, effects) if effects else None
 
     def __call__(self, products: Products) -> Array:

@@ -1,125 +1,84 @@
-"""Covariances as bread, meat, bread. The unit is always the row, never the cell."""
+"""Robust errors, as `sandwich::vcovHC`, except that rows of zero weight do not count."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations_with_replacement
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from polars_poisson.core.arrays import Array, scaled
 from polars_poisson.core.blocks import Block
-from polars_poisson.core.errors import FitError, UsageError, check_choice
-from polars_poisson.data.dataset import Dataset
-from polars_poisson.inference.covariance.clusters import cluster_meat
+from polars_poisson.core.errors import FitError, UsageError
+from polars_poisson.data.stacks import FitData
+from polars_poisson.families.base import Family
+from polars_poisson.inference.covariance.base import Covariance, Vcov, as_matrix
 from polars_poisson.inference.covariance.leverage import EXACT_FIT, MAX_SIDE_LEVELS, Leverage
-from polars_poisson.inference.estimates import Covariance
-from polars_poisson.solver.families import Family
-from polars_poisson.solver.likelihood import cross_tables, joint_matrix
-from polars_poisson.solver.linalg import inverse, symmetric
-from polars_poisson.solver.products import Products
+from polars_poisson.inference.statistics import Statistics
+from polars_poisson.solver.linalg import symmetric
 from polars_poisson.solver.solution import Solution
+from polars_poisson.solver.systems.dense import Tables, cross_tables, joint_matrix
 
-VCOV_KINDS = ("model", "HC0", "HC1", "HC2", "HC3")
-LEVERAGE_KINDS = ("HC2", "HC3")
-# Each combination of ways costs a pass.
-MAX_WAYS = 8
-
-
-def check_vcov(kind: str, cluster: tuple[str, ...], family: str) -> None:
-    check_choice("vcov", kind, VCOV_KINDS)
-    if len(cluster) > MAX_WAYS:
-        raise UsageError(f"cluster= takes at most {MAX_WAYS} ways.")
-    if kind in LEVERAGE_KINDS and (cluster or family == "zip"):
-        other = "cluster=" if cluster else "family='zip', which has no leverage"
-        raise UsageError(f"vcov={kind!r} is not supported with {other}. Use 'HC0' or 'HC1'.")
+# A variance is rounding error below these shares of the model's, per unit of Pearson's statistic
+# and of the mean count. Rows that are fitted exactly may add no more than one part in the last.
+_PEARSON_NOISE, _MEAN_NOISE, _EXACT_SHARE = 1e-11, 1e-20, 1e9
 
 
-def meat_tables(
-    kind: str,
-    family: Family,
-    leverage: Leverage | None,
-    products: list[Products],
-    etas: list[Array],
-) -> tuple[Any, Any]:
-    """Sums of squared scores, and the information of the rows that are fitted exactly."""
-    block, exact = products[0].block, None
-    single = replace(block, freq=None)
-    scores, times = family.scores(single, etas), block.freq
-    if leverage:
-        curvature = family.curvature(single, etas)
-        hat = leverage(products[0]) * curvature
-        if (is_exact := hat > EXACT_FIT).any():
-            exact, hat = cross_tables(products, [curvature * is_exact]), hat * ~is_exact
-        inflation = 1 / (1 - hat)
-        times = scaled(inflation if kind == "HC2" else inflation * inflation, times)
-    weights = [scaled(a * b, times) for a, b in combinations_with_replacement(scores, 2)]
-    return cross_tables(products, weights), exact
+class Meat(NamedTuple):
+    """Squared scores, and the information of the rows that are fitted exactly."""
+
+    squares: Array
+    exact: Array | None = None
+    cluster_counts: Array | None = None
 
 
-def _block_meat(
-    kind: str, solution: Solution, leverage: Leverage | None, block: Block
-) -> tuple[Any, Any]:
-    return meat_tables(kind, solution.family, leverage, *solution.evaluate(block))
+@dataclass(frozen=True)
+class Sandwich(Vcov):
+    counts_parameters: bool = False
+    leverage_power: int = 0
 
+    def check(self, family: Family) -> None:
+        if self.leverage_power and len(family.parts) > 1:
+            raise self.refusal(f"family={family.name!r}, which has no leverage")
 
-def sandwich(
-    kind: str,
-    cluster: tuple[str, ...],
-    bread: Array,
-    meat: Array,
-    exact: Array | None,
-    statistics: Any,
-    mean: Any,
-) -> Covariance:
-    """Also takes a leading axis of fits, with `statistics` and the `mean` count as arrays."""
-    nobs, residual = statistics["nobs"], np.asarray(statistics["df_residual"])
-    correction = (nobs - bool(cluster)) / np.maximum(residual, 1) if kind == "HC1" else 1.0
-    correction = np.where(residual > 0, correction, np.nan)[..., None, None]
-    usual = np.asarray(statistics["pearson_chi2"] / nobs)
-    if exact is not None:
-        exact = 1e9 * usual[..., None, None] * symmetric(bread @ exact @ bread)
-    matrix = correction * symmetric(bread @ meat @ bread)
-    return Covariance(bread, matrix, np.asarray(1e-11 * usual + 1e-20 * mean), exact, kind, cluster)
+    def refusal(self, other: str) -> UsageError:
+        return UsageError(f"vcov={self.kind!r} is not supported with {other}. Use 'HC0' or 'HC1'.")
 
+    def estimate(self, solution: Solution, data: FitData, found: Statistics) -> Covariance:
+        meat, bread, residual = self.meat(solution, data), solution.bread, found.df_residual
+        rows = found.nobs - bool(self.cluster)
+        correction = rows / np.maximum(residual, 1) if self.counts_parameters else 1.0
+        correction = as_matrix(np.where(residual > 0, correction, np.nan))
+        usual, exact = found.pearson_chi2 / found.nobs, None
+        if meat.exact is not None:
+            exact = _EXACT_SHARE * as_matrix(usual) * symmetric(bread @ meat.exact @ bread)
+        noise = _PEARSON_NOISE * usual + _MEAN_NOISE * data.totals.events / data.totals.nobs
+        matrix = correction * symmetric(bread @ meat.squares @ bread)
+        return Covariance(self, bread, matrix, noise, exact, meat.cluster_counts)
 
-def model_covariance(information: Array, statistics: Any) -> Covariance:
-    bread, scale = inverse(information), np.asarray(statistics["scale"])[..., None, None]
-    return Covariance(bread, bread if (scale == 1).all() else bread * scale**2)
-
-
-def covariance(
-    solution: Solution, dataset: Dataset, statistics: Any, kind: str, cluster: tuple[str, ...]
-) -> Covariance:
-    """`sandwich::vcovHC` and `vcovCL`, except that rows of zero weight do not count."""
-    if kind == "model" and not cluster:
-        return model_covariance(solution.information, statistics)
-    predictors, exact, counts = solution.predictors, None, tuple[int, ...]()
-    if cluster:
-        meat, counts = cluster_meat(solution, dataset, cluster)
-    else:
-        leverage = (
-            Leverage.of(solution, solution.count, dataset) if kind in LEVERAGE_KINDS else None
-        )
-        if kind in LEVERAGE_KINDS and leverage is None:
+    def meat(self, solution: Solution, data: FitData) -> Meat:
+        leverage = Leverage.of(solution, solution.count, data) if self.leverage_power else None
+        if self.leverage_power and leverage is None:
             raise FitError(
-                f"vcov={kind!r} needs leverage, which is computed only while the absorbed factors "
-                "other "
-                f"than the largest have at most {MAX_SIDE_LEVELS:,} levels. Use 'HC1' or cluster=."
+                f"vcov={self.kind!r} needs leverage, which is computed only while the absorbed "
+                f"factors other than the largest have at most {MAX_SIDE_LEVELS:,} levels. "
+                "Use 'HC1' or cluster=."
             )
-        tables, exact = dataset.rows().reduce(
-            partial(_block_meat, kind, solution, leverage), solution.block_rows
-        )
-        meat, exact = joint_matrix(predictors, tables), exact and joint_matrix(predictors, exact)
-    totals = dataset.first_pass.totals
-    errors = sandwich(
-        kind,
-        cluster,
-        inverse(solution.information),
-        meat,
-        exact,
-        statistics,
-        totals.events / totals.nobs,
-    )
-    errors = replace(errors, cluster_counts=counts)
-    return replace(errors, matrix=errors.matrix * np.nan) if errors.has_too_few_clusters else errors
+        kernel = partial(self._tables, solution, leverage)
+        squares, exact = data.rows().reduce(kernel, solution.block_rows)
+        joined = partial(joint_matrix, solution.predictors)
+        return Meat(joined(squares), joined(exact) if exact else None)
+
+    def _tables(
+        self, solution: Solution, leverage: Leverage | None, block: Block
+    ) -> tuple[Tables, Tables | None]:
+        products, etas = solution.evaluate(block)
+        single, times, exact = replace(block, freq=None), block.freq, None
+        if leverage:
+            curvature = solution.family.curvature(single, etas)
+            hat = leverage(products[0]) * curvature
+            if (is_exact := hat > EXACT_FIT).any():
+                exact, hat = cross_tables(products, [curvature * is_exact]), hat * ~is_exact
+            times = scaled((1 / (1 - hat)) ** self.leverage_power, times)
+        pairs = combinations_with_replacement(solution.family.scores(single, etas), 2)
+        return cross_tables(products, [scaled(a * b, times) for a, b in pairs]), exact

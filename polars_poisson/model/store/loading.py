@@ -3,7 +3,6 @@
 import json
 import zlib
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,27 +13,29 @@ from polars_poisson.data.learning import check_width
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals
+from polars_poisson.families import family_named
 from polars_poisson.formula.bases import Basis, Centred, NaturalSpline, Polynomial
 from polars_poisson.formula.encoding import Encoding, Learnt
 from polars_poisson.formula.syntax import parse_expression
 from polars_poisson.formula.terms import Formula, Part, Variable
-from polars_poisson.inference.covariance.sandwich import model_covariance
-from polars_poisson.inference.estimates import Covariance, Estimates, design_of
+from polars_poisson.inference.covariance import vcov_named
+from polars_poisson.inference.covariance.base import Covariance, ModelBased
+from polars_poisson.inference.estimates import Estimates, design_of
+from polars_poisson.inference.statistics import Statistics
 from polars_poisson.io.faults import reading
 from polars_poisson.io.options import ReadOptions
 from polars_poisson.io.storage import FilePath, StorageOptions, read_bytes
-from polars_poisson.model.fit import Fit
-from polars_poisson.model.grouped_fit import GroupedFit
-from polars_poisson.model.groups import Groups
-from polars_poisson.model.stacks import Stacked
+from polars_poisson.model import tidy
+from polars_poisson.model.groups import Fitted
+from polars_poisson.model.model import Model
 from polars_poisson.model.store import records as saved
 from polars_poisson.model.store.migration import upgraded
 from polars_poisson.model.store.saving import checksum
 from polars_poisson.solver.design import Design
-from polars_poisson.solver.families import POISSON, Family, NegativeBinomial, ZeroInflated
 from polars_poisson.solver.products import Ray
 from polars_poisson.solver.solution import Predictor, Solution
 
+Shape = tuple[int, ...]
 _MALFORMED = (
     ValueError,
     LookupError,
@@ -60,7 +61,7 @@ def _spec(spec: saved.SavedSpec) -> Spec:
     )
     return Spec(
         formula,
-        spec.family,
+        family_named(spec.family),
         {role: parse_expression(text) for role, text in spec.measures.items()},
         spec.zero,
         is_table=spec.is_table,
@@ -68,136 +69,115 @@ def _spec(spec: saved.SavedSpec) -> Spec:
     )
 
 
-def _encoding(spec: Spec, fit: saved.SavedFit) -> Encoding:
+def _basis(variable: Variable, own: saved.SavedLearnt, groups: Shape) -> Basis | None:
+    if not variable.is_learnt:
+        return Centred(own.centre) if own.centre is not None and variable.kind == "number" else None
+    if own.knots is not None:
+        return NaturalSpline(own.knots.reshape(*groups, variable.degree + 1))
+    centres, norms = np.asarray(own.centres), np.asarray(own.norms)
+    return Polynomial(
+        centres.reshape(*groups, variable.degree), norms.reshape(*groups, variable.degree + 1)
+    )
+
+
+def _encoding(spec: Spec, fit: saved.SavedFit, groups: Shape) -> Encoding:
     learnt = []
     for variable, own in zip(spec.formula.variables, fit.learnt, strict=True):
-        basis: Basis | None = None
-        if variable.is_learnt:
-            basis = (
-                NaturalSpline(tuple(own.knots))
-                if own.knots
-                else Polynomial(tuple(own.centres or ()), tuple(own.norms or ()))
-            )
-        elif own.centre is not None and variable.kind == "number":
-            basis = Centred(own.centre)
         levels = pl.Series(own.levels or [], dtype=pl.String) if variable.reads_levels else None
+        if levels is not None and levels.n_unique() < max(1, len(levels)):
+            raise ValueError(f"{variable.name!r} does not match its levels")
         scores = (
-            _shaped(np.asarray(own.scores), len(own.levels or []))
+            np.asarray(own.scores).reshape(len(own.levels or []))
             if variable.kind == "score"
             else None
         )
-        learnt.append(Learnt(variable, levels, basis, scores))
-        if (len(basis(np.zeros(1))) if basis else 1) != variable.degree or (
-            levels is not None and levels.n_unique() < max(1, len(levels))
-        ):
-            raise ValueError(f"{variable.name!r} does not match its levels or basis")
+        learnt.append(Learnt(variable, levels, _basis(variable, own, groups), scores))
     encoding = Encoding(tuple(learnt), spec.formula.parts)
     check_width(encoding)
     return encoding
 
 
-def _shaped(values: Array | None, *shape: int) -> Any:
-    return None if values is None else values.reshape(shape)
+def _covariance(own: saved.SavedCovariance, solution: Solution, found: Statistics) -> Covariance:
+    shape, vcov = (
+        solution.information.shape,
+        vcov_named(own.kind, tuple(own.cluster), solution.family),
+    )
+    if own.matrix is None:
+        return ModelBased().estimate(solution, None, found)
+    counts = own.cluster_counts
+    return Covariance(
+        vcov=vcov,
+        bread=solution.bread,
+        matrix=own.matrix.reshape(shape),
+        noise=None if own.noise is None else own.noise.reshape(shape[:-2]),
+        exact=None if own.exact is None else own.exact.reshape(shape),
+        cluster_counts=None if counts is None else counts.reshape(*shape[:-2], len(own.cluster)),
+    )
 
 
-def _covariance(
-    own: saved.SavedCovariance, statistics: Any, *shape: int
-) -> tuple[Covariance, Array]:
-    information = _shaped(own.information, *shape)
-    covariance = model_covariance(information, statistics)
-    if own.matrix is not None:
-        covariance = Covariance(
-            bread=covariance.bread,
-            matrix=_shaped(own.matrix, *shape),
-            noise=_shaped(own.noise, *shape[:-2]),
-            exact=_shaped(own.exact, *shape),
-            kind=own.kind,
-            cluster=tuple(own.cluster),
-            cluster_counts=tuple(own.cluster_counts),
-        )
-    return covariance, information
-
-
-def _ray(own: saved.SavedRay, length: int) -> Ray:
-    return Ray(_shaped(own.vector, length), own.noise, own.share)
-
-
-def _predictor(design: Design, own: saved.SavedPredictor) -> Predictor:
+def _predictor(design: Design, own: saved.SavedPredictor, groups: Shape) -> Predictor:
     width, length = design.layout.width, design.layout.length
-    free, aliased, separated, derived_at = (
-        np.arange(width)[at] for at in (own.free, own.aliased, own.separated, own.derived_at)
-    )
-    derived = design.spread(_shaped(own.derived, len(derived_at), width), np.arange(width))
+
+    def marks(places: list[int]) -> Array:
+        marked = np.zeros((*groups, width), bool)
+        marked.flat[places] = True
+        return marked
+
+    def ray(saved_ray: saved.SavedRay) -> Ray:
+        return Ray(saved_ray.vector.reshape(*groups, length), saved_ray.noise, saved_ray.share)
+
+    columns = np.arange(width)
+    derived = design.spread(own.derived.reshape(len(own.derived_at), width), columns)
     return Predictor(
-        design=replace(design, derived_at=tuple(derived_at.tolist()), derived=tuple(derived)),
-        free=free,
-        coefficients=_shaped(own.coefficients, length),
-        rank=own.rank,
-        aliased=aliased,
-        separated=separated,
-        directions=tuple(_ray(direction, length) for direction in own.directions),
-        alias_probe=_ray(own.alias_probe, length) if own.alias_probe else None,
-        limit_probe=_ray(own.limit_probe, length) if own.limit_probe else None,
+        design=replace(
+            design, derived_at=tuple(columns[own.derived_at].tolist()), derived=tuple(derived)
+        ),
+        free=columns[own.free],
+        coefficients=own.coefficients.reshape(*groups, length),
+        rank=own.rank.reshape(groups).astype(int)[()],
+        aliased=marks(own.aliased),
+        separated=marks(own.separated),
+        active=~marks(own.inactive) if groups else None,
+        directions=tuple(map(ray, own.directions)),
+        alias_probe=ray(own.alias_probe) if own.alias_probe else None,
+        limit_probe=ray(own.limit_probe) if own.limit_probe else None,
     )
 
 
-def _single(spec: Spec, fit: saved.SavedSingle) -> Estimates:
-    encoding, found = _encoding(spec, fit), fit.statistics
-    parts = zip(range(1 + (spec.family == "zip")), encoding.parts, fit.predictors, strict=True)
-    predictors = tuple(_predictor(design_of(encoding, k), own) for k, _, own in parts)
-    covariance, information = _covariance(
-        fit.covariance, found, *[sum(len(p.free) for p in predictors)] * 2
+def _fitted(spec: Spec, fit: saved.SavedFit) -> Fitted:
+    groups = (len(fit.members),) if fit.is_stack else ()
+    encoding, extra = _encoding(spec, fit, groups), dict(fit.statistics)
+    found = Statistics(*(extra.pop(name).reshape(groups)[()] for name in Statistics._fields))
+    parts = enumerate(zip(spec.family.parts, encoding.parts, fit.predictors, strict=True))
+    predictors = tuple(
+        _predictor(design_of(encoding, k, stacked=fit.is_stack), own, groups)
+        for k, (*_, own) in parts
     )
-    family: Family = NegativeBinomial(found["theta"]) if np.isfinite(found["theta"]) else POISSON
+    size = sum(len(predictor.free) for predictor in predictors)
     solution = Solution(
-        family=ZeroInflated() if spec.family == "zip" else family,
+        family=spec.family.with_theta(found.theta),
         predictors=predictors,
-        information=information,
-        loss=found["deviance"],
-        deviance=found["deviance"],
-        pearson=found["pearson_chi2"],
-        converged=bool(found["converged"]),
-        iterations=int(found["iterations"]),
-        theta=found["theta"],
+        information=fit.covariance.information.reshape(*groups, size, size),
+        loss=found.deviance,
+        deviance=found.deviance,
+        pearson=found.pearson_chi2,
+        converged=found.converged != 0,
+        iterations=found.iterations,
         rank_is_bound=fit.rank_is_bound,
     )
     totals = [
-        LevelTotals(
-            pl.Series(item.labels), _shaped(exposure, item.size), _shaped(events, item.size)
-        )
-        for item, exposure, events in zip(
+        LevelTotals(pl.Series(item.labels), *(own.reshape(*groups, item.size) for own in amounts))
+        for item, *amounts in zip(
             encoding.factors, fit.level_exposure, fit.level_events, strict=True
         )
     ]
-    return Estimates(
-        spec, encoding, solution, covariance, found, totals, fit.dropped, fit.error_ratio
+    errors, more = (
+        _covariance(fit.covariance, solution, found),
+        {name: float(own) for name, own in extra.items()},
     )
-
-
-def _stack(spec: Spec, fit: saved.SavedStack) -> Stacked:
-    encoding = _encoding(spec, fit)
-    count, width = len(fit.members), encoding.width(0)
-    found = {name: _shaped(values, count) for name, values in fit.statistics.items()}
-    covariance, information = _covariance(fit.covariance, found, count, width, width)
-    coefficients, owns, present = (
-        _shaped(values, count, width) for values in (fit.coefficients, fit.owns, fit.present)
-    )
-    exposure, events = (
-        [_shaped(values, count, size) for values, size in zip(amounts, encoding.sizes, strict=True)]
-        for amounts in (fit.level_exposure, fit.level_events)
-    )
-    return Stacked(
-        spec,
-        encoding,
+    return Fitted(
         np.array(fit.members),
-        coefficients,
-        information,
-        covariance,
-        owns != 0,
-        present != 0,
-        found,
-        exposure,
-        events,
+        Estimates(spec, encoding, solution, errors, found, totals, fit.dropped, more),
     )
 
 
@@ -211,30 +191,18 @@ def _key(key: saved.SavedKey) -> pl.Series:
     return (text.cast(pl.Int64) if dtype.is_temporal() else text).cast(dtype)
 
 
-def _fit(model: saved.SavedModel) -> Fit:
-    spec = _spec(model.spec)
-    singles = {group: _single(spec, own) for group, own in model.singles.items()}
-    if not model.keys:
-        return Fit(singles[0])
-    table, stacks = (
-        pl.DataFrame(list(map(_key, model.keys))),
-        [_stack(spec, own) for own in model.stacks],
-    )
-    numbers = [
-        *singles,
-        *model.failures,
-        *(member for own in model.stacks for member in own.members),
-    ]
-    if sorted(numbers) != list(range(table.height)):
+def _model(record: saved.SavedModel) -> Model:
+    spec, keys = _spec(record.spec), pl.DataFrame(list(map(_key, record.keys)))
+    numbers = [*record.failures, *(member for own in record.fits for member in own.members)]
+    if sorted(numbers) != list(range(max(keys.height, 1))):
         raise ValueError("its groups do not match its keys")
-    return GroupedFit(Groups(spec, table, stacks, singles, model.failures))
+    fitted = [_fitted(spec, own) for own in record.fits]
+    ReadOptions.of(record.recipe.reading)
+    model = Model(spec, fitted, keys, record.failures, error_ratio=record.error_ratio)
+    return model.with_recipe(Recipe(dict(record.recipe.columns), record.recipe.reading))
 
 
-def load(path: FilePath, *, storage_options: StorageOptions = None) -> Fit:
-    """Read a model that `Fit.save` wrote.
-
-    It predicts bit for bit what the fit did. Verbs that need the fit's rows say so.
-    """
+def read_model(path: FilePath, storage_options: StorageOptions) -> Model:
     with reading(path):
         content = read_bytes(path, storage_options)
     name = repr(str(path))
@@ -257,10 +225,12 @@ def load(path: FilePath, *, storage_options: StorageOptions = None) -> Fit:
     try:
         if checksum(file["model"]) != file["sha256"]:
             raise ValueError("its contents do not match its checksum")
-        model = saved.SavedModel.model_validate(upgraded(file["model"], file["format_version"]))
-        ReadOptions.of(options := model.recipe.reading)
-        fit = _fit(model)._with_recipe(Recipe(dict(model.recipe.columns), options))
-        repr(fit)  # Touches every number, so that nothing fails later.
+        model = _model(
+            saved.SavedModel.model_validate(upgraded(file["model"], file["format_version"]))
+        )
+        # These touch every number, so that nothing fails later.
+        tidy.glance(model)
+        tidy.tidy(model, tidy.TidyOptions())
     except (*_MALFORMED, PoissonError, pl.exceptions.PolarsError) as error:
         raise DataError(f"{name} is damaged: {str(error)[:300]}.") from None
-    return fit
+    return model

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from polars_poisson.core.arrays import Array
 from polars_poisson.formula.syntax import COMPARISONS, Node, parse_expression
 
 Json = dict[str, Any]
@@ -17,44 +16,57 @@ def upgraded(model: Json, version: int) -> Json:
 
 
 def _from_version_1(model: Json) -> None:
-    """Arrays were flat lists, scores were ranks, and rays had fixed tolerances."""
+    """Stacks had a form of their own, scores were ranks, and rays had fixed tolerances."""
     spec = model["spec"]
     for role, text in spec["measures"].items():
         if (node := parse_expression(text)).kind != "name":
             spec["measures"][role] = _with_casts(node).text
     for variable in spec["variables"]:
         variable["source"] = _compared_in_float64(parse_expression(variable["source"])).text
-    for fit in (*model["singles"].values(), *model["stacks"]):
+    singles = [
+        own | {"members": [int(k)], "is_stack": False} for k, own in model.pop("singles").items()
+    ]
+    model["fits"] = singles + list(map(_stack_from_version_1, model.pop("stacks")))
+    for fit in model["fits"]:
         for variable, learnt in zip(spec["variables"], fit["learnt"], strict=True):
             if variable["kind"] == "score":
                 learnt["scores"] = np.arange(len(learnt["levels"])) + 1.0
-        for name in ("level_exposure", "level_events"):
-            fit[name] = list(map(_array, fit[name]))
         own = fit["covariance"]
-        floor = _array(own.pop("floor"))
-        own |= {name: _array(own[name]) for name in ("matrix", "information")}
-        noise = None if floor is None else np.zeros(len(fit.get("members", [0])))
-        own |= {"noise": noise, "exact": floor, "cluster_counts": []}
-    for fit in model["singles"].values():
+        floor = own.pop("floor")
+        noise = None if floor is None else np.zeros(len(fit["members"]))
+        own |= {"noise": noise, "exact": floor, "cluster_counts": None}
         for predictor, part in zip(fit["predictors"], spec["parts"], strict=True):
-            _predictor_from_version_1(predictor, absorbed=bool(part["absorbed"]))
-    for stack in model["stacks"]:
-        stack |= {name: _array(stack[name]) for name in ("coefficients", "owns", "present")}
-        stack["statistics"] = {name: _array(own) for name, own in stack["statistics"].items()}
+            _rays_from_version_1(predictor, absorbed=bool(part["absorbed"]))
 
 
-def _predictor_from_version_1(predictor: Json, *, absorbed: bool) -> None:
-    def ray(vector: Any, share: float) -> Json | None:
+def _stack_from_version_1(stack: Json) -> Json:
+    """It marked the columns that each group `owns`, and those of them that are not all zero."""
+    owns, present = (np.array(stack.pop(name), float) != 0 for name in ("owns", "present"))
+    aliased = owns & ~present
+    probe = np.random.default_rng(0).uniform(1, 2, len(owns)) * aliased
+    predictor = {
+        "coefficients": stack.pop("coefficients"),
+        "free": list(range(len(owns) // len(stack["members"]))),
+        "aliased": np.flatnonzero(aliased).tolist(),
+        "separated": [],
+        "inactive": np.flatnonzero(~present).tolist(),
+        "rank": stack["statistics"]["rank"],
+        "derived_at": [],
+        "derived": [],
+        "directions": [],
+        "alias_probe": probe.tolist() if aliased.any() else None,
+        "limit_probe": None,
+    }
+    return stack | {"is_stack": True, "predictors": [predictor]}
+
+
+def _rays_from_version_1(predictor: Json, *, absorbed: bool) -> None:
+    def ray(vector: list[float] | None, share: float) -> Json | None:
         noise, share = (1e-7, 1e-7) if absorbed else (0.0, share)
-        return vector and {"vector": _array(vector), "noise": noise, "share": share}
+        return {"vector": vector, "noise": noise, "share": share} if vector else None
 
-    predictor |= {name: _array(predictor[name]) for name in ("coefficients", "derived")}
     predictor |= {name: ray(predictor[name], 1e-8) for name in ("alias_probe", "limit_probe")}
     predictor["directions"] = [ray(vector, 1e-10) for vector in predictor["directions"]]
-
-
-def _array(values: Any) -> Array | None:
-    return None if values is None else np.array(values, float)
 
 
 def _with_casts(node: Node) -> Node:

@@ -14,9 +14,11 @@ from polars_poisson.core.arrays import Array
 MAX_ENTRIES = 2**30
 
 
-def pack(array: Array) -> dict[str, Any]:
+def pack(array: Array) -> dict[str, object] | float | str:
     """`nonzero` is a compressed bit for each entry, and `values` are those entries' bytes."""
     array = np.asarray(array, "<f8")
+    if not array.ndim:  # JSON has no NaN or infinity.
+        return float(array) if np.isfinite(array) else str(array)
     bits = array.view(np.uint64)
     is_square = array.ndim > 1 and array.shape[-1] == array.shape[-2] > 1
     symmetric = is_square and np.array_equal(bits, bits.swapaxes(-1, -2))
@@ -30,8 +32,8 @@ def pack(array: Array) -> dict[str, Any]:
 
 
 def unpack(packed: Any) -> Array:
-    if isinstance(packed, np.ndarray):
-        return packed
+    if not isinstance(packed, dict):
+        return np.asarray(packed, float)
     shape = tuple(packed["shape"])
     if not 0 <= (size := math.prod(shape)) <= MAX_ENTRIES:
         raise ValueError(f"an array has the shape {shape}")

@@ -9,8 +9,6 @@ from polars_poisson.model.store.packing import Packed
 FORMAT = "polars_poisson model"
 VERSION = 2
 
-Vector = list[float]
-
 
 class Record(BaseModel):
     # JSON has no NaN or infinity, so they are written as text.
@@ -35,7 +33,7 @@ class SavedSpec(Record):
 
     formula: str
     zero: str | None
-    family: Literal["poisson", "quasipoisson", "negbin", "zip"]
+    family: str
     response: str
     offsets: list[str]
     measures: dict[Literal["exposure", "weights", "freq"], str]
@@ -55,9 +53,9 @@ class SavedRecipe(Record):
 class SavedLearnt(Record):
     levels: list[str] | None = None
     scores: Packed | None = None
-    knots: Vector | None = None
-    centres: Vector | None = None
-    norms: Vector | None = None
+    knots: Packed | None = None
+    centres: Packed | None = None
+    norms: Packed | None = None
     centre: float | None = None
 
 
@@ -68,11 +66,14 @@ class SavedRay(Record):
 
 
 class SavedPredictor(Record):
+    """`aliased`, `separated` and `inactive` are flat places among the groups' columns."""
+
     coefficients: Packed
     free: list[int]
     aliased: list[int]
     separated: list[int]
-    rank: int
+    inactive: list[int] = []
+    rank: Packed
     derived_at: list[int]
     derived: Packed
     directions: list[SavedRay]
@@ -85,7 +86,7 @@ class SavedCovariance(Record):
 
     kind: str
     cluster: list[str]
-    cluster_counts: list[int]
+    cluster_counts: Packed | None
     information: Packed
     matrix: Packed | None
     noise: Packed | None
@@ -93,28 +94,18 @@ class SavedCovariance(Record):
 
 
 class SavedFit(Record):
+    """In a stack, arrays have a leading axis over the members."""
+
+    members: list[int]
+    is_stack: bool
     learnt: list[SavedLearnt]
     level_exposure: list[Packed]
     level_events: list[Packed]
-    covariance: SavedCovariance
-
-
-class SavedSingle(SavedFit):
     predictors: list[SavedPredictor]
-    statistics: dict[str, bool | float]
-    dropped: dict[str, int]
-    rank_is_bound: bool
-    error_ratio: float = float("nan")
-
-
-class SavedStack(SavedFit):
-    """Arrays have a leading axis over the members."""
-
-    members: list[int]
-    coefficients: Packed
-    owns: Packed
-    present: Packed
+    covariance: SavedCovariance
     statistics: dict[str, Packed]
+    dropped: dict[str, int] = {}
+    rank_is_bound: bool = False
 
 
 class SavedKey(Record):
@@ -127,11 +118,11 @@ class SavedKey(Record):
 
 
 class SavedModel(Record):
-    """Without `keys` there is one fit, `singles[0]`."""
+    """Without `keys` there is one fit, of group 0."""
 
     spec: SavedSpec
     recipe: SavedRecipe = SavedRecipe()
     keys: list[SavedKey]
-    singles: dict[int, SavedSingle]
-    stacks: list[SavedStack]
+    fits: list[SavedFit]
     failures: dict[int, str]
+    error_ratio: float = float("nan")

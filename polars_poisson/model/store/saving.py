@@ -2,29 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import FitError
-from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.spec import ModelMeasure, Spec
-from polars_poisson.formula.encoding import Encoding
-from polars_poisson.inference.estimates import Covariance, Estimates
 from polars_poisson.io.storage import FilePath, StorageOptions
 from polars_poisson.io.writing import replacing
-from polars_poisson.model.groups import Groups
-from polars_poisson.model.scoring import ModelScorer, Scorer
-from polars_poisson.model.stacks import Stacked
+from polars_poisson.model.groups import Fitted
+from polars_poisson.model.model import Model
 from polars_poisson.model.store.records import FORMAT, VERSION, SavedModel
 from polars_poisson.solver.solution import Predictor
 
+Fields = dict[str, object]
 
-def checksum(model: Any) -> str:
+
+def checksum(model: object) -> str:
     return hashlib.sha256(
         json.dumps(model, sort_keys=True, separators=(",", ":")).encode()
     ).hexdigest()
@@ -39,12 +34,12 @@ def _measure(role: str, measure: ModelMeasure) -> str:
     return measure.text
 
 
-def _spec(spec: Spec) -> dict[str, Any]:
+def _spec(spec: Spec) -> Fields:
     formula = spec.formula
     return {
         "formula": formula.text,
         "zero": spec.zero,
-        "family": spec.family,
+        "family": spec.family.name,
         "response": formula.response.text,
         "offsets": [offset.text for offset in formula.offsets],
         "measures": {role: _measure(role, measure) for role, measure in spec.measures.items()},
@@ -58,42 +53,15 @@ def _spec(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _common(
-    encoding: Encoding,
-    exposure: Sequence[Array],
-    events: Sequence[Array],
-    covariance: Covariance,
-    information: Array,
-) -> dict[str, Any]:
-    constants = "knots", "centres", "norms", "centre"
-    return {
-        "learnt": [
-            {name: getattr(item.basis, name, None) for name in constants}
-            | {"levels": item.labels or None, "scores": item.scores}
-            for item in encoding.learnt
-        ],
-        "level_exposure": exposure,
-        "level_events": events,
-        "covariance": {
-            name: getattr(covariance, name)
-            for name in ("kind", "cluster", "cluster_counts", "noise", "exact")
-        }
-        | {
-            "information": information,
-            "matrix": covariance.matrix if covariance.is_robust else None,
-        },
-    }
-
-
-def _predictor(predictor: Predictor) -> dict[str, Any]:
-    design, rays = (
-        predictor.design,
-        {"alias_probe": predictor.alias_probe, "limit_probe": predictor.limit_probe},
-    )
-    return {
-        **{name: getattr(predictor, name).tolist() for name in ("free", "aliased", "separated")},
-        **{name: ray and ray._asdict() for name, ray in rays.items()},
+def _predictor(predictor: Predictor) -> Fields:
+    design, active = predictor.design, predictor.active
+    rays = {"alias_probe": predictor.alias_probe, "limit_probe": predictor.limit_probe}
+    return {name: ray and ray._asdict() for name, ray in rays.items()} | {
         "coefficients": predictor.coefficients,
+        "free": predictor.free.tolist(),
+        "aliased": np.flatnonzero(predictor.aliased).tolist(),
+        "separated": np.flatnonzero(predictor.separated).tolist(),
+        "inactive": [] if active is None else np.flatnonzero(~active).tolist(),
         "rank": predictor.rank,
         "derived_at": design.derived_at,
         # Their absorbed part serves only leverage and robust errors, which need the rows.
@@ -102,34 +70,36 @@ def _predictor(predictor: Predictor) -> dict[str, Any]:
     }
 
 
-def _single(estimates: Estimates) -> dict[str, Any]:
-    solution, totals = estimates.solution, estimates.level_totals
-    amounts = [own.exposure for own in totals], [own.events for own in totals]
-    return _common(estimates.encoding, *amounts, estimates.covariance, solution.information) | {
-        "predictors": list(map(_predictor, solution.predictors)),
-        "statistics": {
-            name: bool(v) if name == "converged" else float(v)
-            for name, v in estimates.statistics.items()
+def _fit(fitted: Fitted) -> Fields:
+    estimates, errors = fitted.estimates, fitted.estimates.covariance
+    constants = "knots", "centres", "norms", "centre"
+    return {
+        "members": fitted.members.tolist(),
+        "is_stack": bool(estimates.groups),
+        "learnt": [
+            {name: getattr(item.basis, name, None) for name in constants}
+            | {"levels": item.labels or None, "scores": item.scores}
+            for item in estimates.encoding.learnt
+        ],
+        "level_exposure": [own.exposure for own in estimates.level_totals],
+        "level_events": [own.events for own in estimates.level_totals],
+        "predictors": list(map(_predictor, estimates.solution.predictors)),
+        "covariance": {
+            "kind": errors.vcov.kind,
+            "cluster": errors.vcov.cluster,
+            "cluster_counts": errors.cluster_counts,
+            "information": estimates.solution.information,
+            "matrix": errors.matrix if errors.vcov.is_robust else None,
+            "noise": errors.noise,
+            "exact": errors.exact,
         },
+        "statistics": estimates.statistics._asdict() | dict(estimates.extra),
         "dropped": estimates.dropped,
-        "rank_is_bound": solution.rank_is_bound,
-        "error_ratio": estimates.error_ratio,
+        "rank_is_bound": estimates.solution.rank_is_bound,
     }
 
 
-def _stack(stack: Stacked) -> dict[str, Any]:
-    common = _common(
-        stack.encoding,
-        stack.level_exposure,
-        stack.level_events,
-        stack.covariance,
-        stack.information,
-    )
-    names = "coefficients", "owns", "present", "statistics"
-    return common | {"members": stack.members.tolist()} | {n: getattr(stack, n) for n in names}
-
-
-def _key(series: pl.Series) -> dict[str, Any]:
+def _key(series: pl.Series) -> Fields:
     dtype = series.dtype
     names = "time_unit", "time_zone", "precision", "scale"
     parameters = (
@@ -146,27 +116,24 @@ def _key(series: pl.Series) -> dict[str, Any]:
     }
 
 
-def write_model(scorer: Scorer, recipe: Recipe, path: FilePath, options: StorageOptions) -> None:
-    groups = (
-        Groups(scorer.spec, pl.DataFrame(), singles={0: scorer.estimates})
-        if isinstance(scorer, ModelScorer)
-        else scorer
-    )
-    assert isinstance(groups, Groups)
+def write_model(model: Model, path: FilePath, options: StorageOptions) -> None:
     record = SavedModel.model_validate(
         {
-            "spec": _spec(groups.spec),
-            "recipe": {"columns": list(recipe.columns.items()), "reading": recipe.reading},
-            "keys": list(map(_key, groups.table)),
-            "singles": {group: _single(estimates) for group, estimates in groups.singles.items()},
-            "stacks": list(map(_stack, groups.stacks)),
-            "failures": groups.failures,
+            "spec": _spec(model.spec),
+            "recipe": {
+                "columns": list(model.recipe.columns.items()),
+                "reading": model.recipe.reading,
+            },
+            "keys": list(map(_key, model.keys)),
+            "fits": list(map(_fit, model.fitted)),
+            "failures": model.failures,
+            "error_ratio": model.error_ratio,
         }
     )
-    model = json.loads(record.model_dump_json())
+    content = json.loads(record.model_dump_json())
     header = {"format": FORMAT, "format_version": VERSION, "written_by": version("polars_poisson")}
     with replacing(path, options) as draft:
         draft.write_text(
-            json.dumps(header | {"sha256": checksum(model), "model": model}) + "\n",
+            json.dumps(header | {"sha256": checksum(content), "model": content}) + "\n",
             encoding="utf-8",
         )

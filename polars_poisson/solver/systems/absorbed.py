@@ -1,4 +1,4 @@
-"""Poisson models with absorbed factors: the same Newton loop, with a step from `LevelSystem`.
+"""Models with absorbed factors: the same objective and loop, with a step from `LevelSystem`.
 
 The design's first column is the constant. It helps to condition the others, and is never free.
 """
@@ -14,17 +14,26 @@ import numpy as np
 from polars_poisson.core.arrays import Array, Scatter, floats, look_up, scaled, total
 from polars_poisson.core.blocks import BLOCK_ROWS, Block, Resident, Source, join_blocks
 from polars_poisson.core.parallel import Largest, each, fold, listed
+from polars_poisson.solver.climbing import Problem
 from polars_poisson.solver.design import Design, Layout
-from polars_poisson.solver.families import POISSON, count_mean
 from polars_poisson.solver.linalg import independent, remainders, without_noise
-from polars_poisson.solver.newton import Point, Precision, maximise
+from polars_poisson.solver.newton import Point, maximise
+from polars_poisson.solver.objective import Objective, PenaltyTerms, RowModel, Sums
 from polars_poisson.solver.products import Products, Ray, assemble
 from polars_poisson.solver.rank import Rows, span
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.level_graph import Connections, connections
-from polars_poisson.solver.systems.level_system import WITHIN_FLOOR, Effort, LevelSystem, Weigh
+from polars_poisson.solver.systems.level_system import (
+    WITHIN_FLOOR,
+    Effort,
+    LevelSystem,
+    Weigh,
+    Weighed,
+)
 
-_TIGHT = 1e-10
+# The accuracy of the inner solves: for first steps, for later ones, for steps that may show
+# separation, for the columns of large data, and for those of small or weakly connected data.
+_LOOSE, _EARLY, _WATCHFUL, _FINE, _TIGHT = 1 / 30, 1e-3, 1e-6, 1e-7, 1e-10
 _TRUSTED_STEPS = 5
 # Directions come from an iterative solve, and are of unit size.
 _RAY_NOISE = 1e-7
@@ -44,28 +53,44 @@ def _per_row(block: Block, design: Design, function: Any) -> Array:
     return np.concatenate(each(lambda part: function(Products(design, part)), block.split()))
 
 
-def poisson_weights(predictor: Predictor, move: Array | None, products: Products) -> Any:
-    terms = POISSON.terms(products.block, [predictor.fitted(products, move)])
-    return terms.curvatures[0], terms.scores[0], (terms.loss, terms.pearson)
+def row_weights(
+    family: RowModel, predictor: Predictor, move: Array | None, products: Products
+) -> Weighed:
+    terms = family.terms(products.block, [predictor.fitted(products, move)])
+    return Weighed(terms.curvatures[0], terms.scores[0], terms.loss, terms.pearson)
 
 
-class _Objective:
+class _AbsorbedSystem:
     """Positions are full vectors in solver coordinates: columns, then effects."""
 
     def __init__(self, block: Block, predictor: Predictor, effort: Effort) -> None:
         self.block, self.predictor, self.effort = block, predictor, effort
         self.plain = Design(predictor.design.layout)
-        self.tolerance, self.steps = 3e-2, 0
+        self.tolerance, self.steps = _LOOSE, 0
         self.direction: Array | None = None
 
-    def __call__(self, position: Array, ceiling: Any) -> Point:
-        predictor, design = self.predictor, self.predictor.design
-        weigh = partial(poisson_weights, predictor, position)
-        system = LevelSystem(self.block, design, predictor.free, weigh, self.effort)
-        loss, pearson = system.extra
-        if not (loss <= ceiling and np.isfinite(loss)):
-            return Point(loss, position)
-        step, solved = system.with_columns.solve(system.right, self.tolerance)
+    def moved(self, position: Array) -> tuple[Predictor]:
+        coefficients = self.predictor.coefficients + self.predictor.design.to_model(position)
+        return (replace(self.predictor, coefficients=coefficients),)
+
+    def sums(self, family: RowModel, position: Array) -> Sums:
+        predictor = self.predictor
+        weigh = partial(row_weights, family, predictor, position)
+        system = LevelSystem(self.block, predictor.design, predictor.free, weigh, self.effort)
+        return Sums(system.loss, system.pearson, system.totals[0].sum(), system.right, system)
+
+    def penalised(self, sums: Sums, terms: PenaltyTerms) -> Sums:
+        free = self.predictor.free
+        sums.score[free] += terms.score
+        sums.information.gram[np.ix_(free, free)] += terms.curvature
+        return sums
+
+    def reject(self) -> None:
+        """Nothing is kept from one position to the next."""
+
+    def point(self, family: RowModel, position: Array, sums: Sums) -> Point:
+        system, design = sums.information, self.predictor.design
+        step, solved = system.with_columns.solve(sums.score, self.tolerance)
         self.steps += 1
         if self.steps > _TRUSTED_STEPS or self.effort.explicit:
             change = self._watched(design.to_model(step), design.to_model(position))
@@ -74,15 +99,15 @@ class _Objective:
             change = 4 * np.abs(step[: len(typical)]) @ typical
             change += sum(np.abs(step[effects]).max() for effects in design.layout.effects)
         # Early steps need little accuracy. One that will not shrink may be a separating one.
-        early = float(np.clip(change / 30, 1e-3, 3e-2))
-        self.tolerance = 1e-6 if self.steps > _TRUSTED_STEPS else early
+        early = float(np.clip(change * _LOOSE, _EARLY, _LOOSE))
+        self.tolerance = _WATCHFUL if self.steps > _TRUSTED_STEPS else early
         return Point(
-            loss=loss,
+            loss=sums.loss,
             step=step,
-            decrement=abs(system.right @ step) if solved else np.inf,
-            change=change if solved else max(change, 1e-3),
-            weight=system.totals[0].sum(),
-            pearson=pearson,
+            decrement=abs(sums.score @ step) if solved else np.inf,
+            change=change if solved else max(change, _EARLY),
+            weight=sums.weight,
+            pearson=sums.pearson,
             information=system,
             halt=self.direction is not None,
         )
@@ -122,8 +147,8 @@ def _movement(design: Design, move: Array, block: Block) -> Largest:
     return Largest(np.array([-change.min(), max(change.max(), -eventful)]))
 
 
-def _unit_weights(vector: Array, products: Products) -> Any:
-    return np.ones(len(products.block)), products.predict(vector), None
+def _unit_weights(vector: Array, products: Products) -> Weighed:
+    return Weighed(np.ones(len(products.block)), products.predict(vector))
 
 
 def _unfelt(block: Block, predictor: Predictor, vector: Array, effort: Effort) -> Array:
@@ -131,7 +156,7 @@ def _unfelt(block: Block, predictor: Predictor, vector: Array, effort: Effort) -
     for _ in range(2):
         weigh: Weigh = partial(_unit_weights, vector)
         system = LevelSystem(block, predictor.design, predictor.free, weigh, effort)
-        felt = system.with_columns.solve(system.right, 1e-7)[0]
+        felt = system.with_columns.solve(system.right, _FINE)[0]
         vector = vector - predictor.design.to_model(felt)
     return vector
 
@@ -143,12 +168,12 @@ class _Within(NamedTuple):
     gram: Array
     keep: Array
     null: Array
-    extra: Any
+    pearson: float
 
 
 def _within(system: LevelSystem, weigh: Weigh) -> _Within:
     design, free, reduced = system.design, system.free, system.effects_only
-    tolerance = _TIGHT if system.effort.explicit or len(system.block) < 100_000 else 1e-7
+    tolerance = _TIGHT if system.effort.explicit or len(system.block) < 100_000 else _FINE
     solve = partial(reduced.solve, tolerance=tolerance)
     if system.effort.explicit and len(free):
         solve(system.level_sums(0))  # Fill the shared caches before the threads start.
@@ -158,18 +183,17 @@ def _within(system: LevelSystem, weigh: Weigh) -> _Within:
     )
     design = design.deriving(free, residuals)
 
-    def kernel(part: Block) -> tuple[Any, Any]:
-        products = Products(design, part)
-        weights, _, extra = weigh(products)
-        return products.cross(products, weights), extra
+    def kernel(part: Block) -> tuple[tuple[Array, ...], float]:
+        weighed = weigh(products := Products(design, part))
+        return products.cross(products, weighed.weights), weighed.pearson
 
-    tables, extra = fold(kernel, system.block.split(design.block_rows))
+    tables, pearson = fold(kernel, system.block.split(design.block_rows))
     gram = assemble(tables, design)[np.ix_(free, free)]
     lengths = system.gram.diagonal()[free]
     keep = independent(gram, WITHIN_FLOOR * lengths)
     null = without_noise(remainders(gram, keep), np.sqrt(lengths))
     null = design.to_model(design.spread(null, free))
-    return _Within(design, gram[np.ix_(keep, keep)], keep, null, extra)
+    return _Within(design, gram[np.ix_(keep, keep)], keep, null, pearson)
 
 
 def dependent_columns(source: Source, design: Design) -> tuple[Array, Array]:
@@ -199,7 +223,7 @@ def _swept(block: Block, predictor: Predictor, events: list[Array]) -> Predictor
 
     def expected(products: Products) -> Array:
         part = products.block
-        return scaled(count_mean(products.predict(coefficients), part.exposure), part.mass)
+        return scaled(scaled(np.exp(products.predict(coefficients)), part.exposure), part.mass)
 
     means = Block(block.codes, (), _per_row(block, Design(layout), expected))
     # The factor with most levels goes last, as its effects are the most moved by the others'.
@@ -223,11 +247,9 @@ def _connections(design: Design, block: Block, used: int) -> Connections:
     return connections(codes, [layout.sizes[factor] for factor in layout.absorbed], used)
 
 
-def solve_absorbed(
-    source: Source, design: Design, columns: Array, precision: Precision, start: Array | None = None
-) -> Solution:
+def solve_absorbed(problem: Problem, columns: Array, start: Array | None = None) -> Solution:
     """Fit `columns` beside the factors. `start` holds the values of the other columns."""
-    everything, effort, plain = gather(source), Effort(), design.narrow
+    everything, effort, plain = gather(problem.source), Effort(), problem.designs[0].narrow
     columns = np.union1d([0], columns).astype(np.intp)
     sample = Resident([everything]).sample(32_768)
     found = span(sample, plain, columns, Rows()) if sample else None
@@ -237,7 +259,7 @@ def solve_absorbed(
     if start is not None:
         predictor = replace(predictor, coefficients=start)
     # The last sums are taken again after the last step, which may therefore be longer.
-    precision = replace(precision, change=30 * precision.change)
+    precision = replace(problem.precision, change=30 * problem.precision.change)
     block, iterations = everything, 0
     directions: tuple[Ray, ...] = ()
     factors = range(len(plain.layout.absorbed))
@@ -252,15 +274,15 @@ def solve_absorbed(
             directions += (_ray(direction),)
             signs = _per_row(block, plain, partial(Products.signs, ray=_ray(direction)))
             block = block.take(np.flatnonzero(signs == 0))
-        objective = _Objective(block, predictor := _swept(block, predictor, events), effort)
+        system = _AbsorbedSystem(block, _swept(block, predictor, events), effort)
+        objective = Objective(system, problem.family, problem.penalty)
         ascent = maximise(objective, np.zeros(plain.layout.length), precision)
-        moved = predictor.coefficients + predictor.design.to_model(ascent.position)
-        predictor, direction = replace(predictor, coefficients=moved), objective.direction
-        iterations += int(ascent.iterations)
+        (predictor,), direction = system.moved(ascent.position), system.direction
+        iterations += ascent.iterations
     point = ascent.point
-    loss = max(float(point.loss - (point.decrement if ascent.converged else 0)), 0.0)
+    loss = np.maximum(point.loss - (point.decrement if ascent.converged else 0), 0)
     solution = Solution(
-        POISSON,
+        problem.family,
         (predictor,),
         np.zeros((0, 0)),
         loss,
@@ -271,16 +293,22 @@ def solve_absorbed(
     )
     if point.information is None:
         return solution
-    predictor = replace(predictor, aliased=found.dependent, directions=directions)
-    return _identified(replace(solution, predictors=(predictor,)), everything, point.information)
+    predictor = replace(predictor, aliased=plain.marks(found.dependent), directions=directions)
+    solution = _identified(
+        replace(solution, predictors=(predictor,)), everything, point.information
+    )
+    if problem.penalty:
+        curvature = problem.penalty.terms(solution.count).curvature
+        solution = replace(solution, information=solution.information + curvature)
+    return solution
 
 
 def _identified(solution: Solution, everything: Block, system: LevelSystem) -> Solution:
     """Settle the rank and the status of each column, now that the separated rows are known."""
     predictor, block, effort = solution.count, system.block, system.effort
     free, layout, directions = predictor.free, predictor.design.layout, predictor.directions
-    weigh = partial(poisson_weights, replace(predictor, directions=()), None)
-    design, information, keep, null, (_, pearson) = _within(system, weigh)
+    weigh = partial(row_weights, solution.family, replace(predictor, directions=()), None)
+    design, information, keep, null, pearson = _within(system, weigh)
     spanned, separated = keep, free[:0]
     if directions and not keep.all():
         unit: Weigh = partial(_unit_weights, np.zeros(layout.length))
@@ -296,7 +324,7 @@ def _identified(solution: Solution, everything: Block, system: LevelSystem) -> S
     graphs = each(lambda own: _connections(design, *own), rows)
     graph, kept_graph = graphs[0], graphs[-1]
     _anchor(coefficients, design, kept_graph, system.totals)
-    aliased = np.union1d(predictor.aliased, free[~spanned])
+    aliased = np.union1d(np.flatnonzero(predictor.aliased), free[~spanned])
     probe = None
     if len(layout.absorbed) == 2 and keep.all() and not len(aliased):
         if not kept_graph.is_connected:  # Each connected set has a constant of its own.
@@ -314,8 +342,8 @@ def _identified(solution: Solution, everything: Block, system: LevelSystem) -> S
         free=free[keep],
         coefficients=coefficients,
         rank=graph.rank + int(total(spanned)),
-        aliased=aliased,
-        separated=separated,
+        aliased=design.marks(aliased),
+        separated=design.marks(separated),
         directions=directions,
         limit_probe=None if probe is None else _ray(probe),
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, combinations, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -27,8 +27,29 @@ WITHIN_FLOOR = 1e-11
 _RIDGE = 1e-12
 _QUICK_STEPS, _SPARSE_STEPS, _MAX_STEPS = 25, 600, 20_000
 
-Weigh = Callable[[Products], tuple[Array, Array, Any]]
-"""Gives a block's row weights, a vector for the right-hand side, and any sums of its own."""
+
+class Weighed(NamedTuple):
+    """A block's row weights, its vector for the right-hand side, and a fit's own sums."""
+
+    weights: Array
+    vector: Array
+    loss: float = 0.0
+    pearson: float = 0.0
+
+
+Weigh = Callable[[Products], Weighed]
+
+
+class _LevelSums(NamedTuple):
+    """A pair of factors has no table in `crossed` if that would be mostly empty."""
+
+    loss: float
+    pearson: float
+    weights: list[Array]
+    right: tuple[Array, ...]
+    tables: tuple[Array, ...]
+    by_level: tuple[Array, ...]
+    crossed: tuple[Array | None, ...]
 
 
 @dataclass
@@ -53,13 +74,16 @@ class LevelSystem:
         self.pairs = list(combinations([self.lead, *self.others], 2))
         parts = block.split(max(design.block_rows, 2 * max(self.sizes)))
         sums = fold(lambda part: self._sums(weigh, part), parts)
-        self.extra, weights, right, tables, totals, by_level, crossed = sums
-        self.right = np.concatenate(right)
-        self.gram = assemble(tables, design)
-        self.totals: tuple[Array, ...] = totals
-        self.by_level = [design.cells_to_solver(table)[free].T for table in by_level]
-        self.crossed = dict(zip(self.pairs, crossed, strict=True))
-        row_weights = np.concatenate(weights if any(t is None for t in crossed) else [[]])
+        self.loss, self.pearson, self.right = sums.loss, sums.pearson, np.concatenate(sums.right)
+        self.gram = assemble(sums.tables, design)
+        self.totals = tuple(
+            table[0] for table in sums.by_level
+        )  # The first column is the constant.
+        self.by_level = [design.cells_to_solver(table)[free].T for table in sums.by_level]
+        self.crossed: dict[tuple[int, int], Any] = dict(zip(self.pairs, sums.crossed, strict=True))
+        row_weights = np.concatenate(
+            sums.weights if any(t is None for t in sums.crossed) else [np.zeros(0)]
+        )
         for (i, j), table in self.crossed.items():
             if table is None:
                 self.crossed[i, j] = self._sparse_table(i, j, row_weights)
@@ -83,9 +107,9 @@ class LevelSystem:
         table = scipy.sparse.coo_array((weights, (a, b)), (self.sizes[i], self.sizes[j]))
         return table.toarray() if self.sizes[i] * self.sizes[j] < len(weights) else table
 
-    def _sums(self, weigh: Weigh, part: Block) -> tuple[Any, ...]:
+    def _sums(self, weigh: Weigh, part: Block) -> _LevelSums:
         products = Products(self.design, part)
-        weights, vector, extra = weigh(products)
+        weights, vector, loss, pearson = weigh(products)
         codes = [part.codes[factor] for factor in self.design.layout.absorbed]
         scatters = [Scatter(*pair) for pair in zip(codes, self.sizes, strict=True)]
         by_level = tuple(products.by_key(scatter, weights) for scatter in scatters)
@@ -98,8 +122,9 @@ class LevelSystem:
             for i, j in self.pairs
         )
         right = products.transposed(vector), *(scatter(vector) for scatter in scatters)
-        totals = tuple(table[0] for table in by_level)  # The first column is the constant.
-        return extra, [weights], right, products.cross(products, weights), totals, by_level, crossed
+        return _LevelSums(
+            loss, pearson, [weights], right, products.cross(products, weights), by_level, crossed
+        )
 
     @cached_property
     def with_columns(self) -> "Reduced":

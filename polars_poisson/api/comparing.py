@@ -1,28 +1,39 @@
 """Several fits side by side."""
 
+from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import pairwise
 
 import polars as pl
 
+from polars_poisson.api.fit import Fit, Test
 from polars_poisson.core.columns import with_keys
 from polars_poisson.core.errors import FitError, UsageError
 from polars_poisson.core.parallel import single_threaded_blas
+from polars_poisson.core.progress import tracked
 from polars_poisson.inference.nested import Candidate, nested_tests
 from polars_poisson.inference.same_rows import check_same_rows
-from polars_poisson.model.fit import Fit, Test, without_data
-from polars_poisson.model.grouped_fit import GroupedFit, across_groups
+from polars_poisson.model.groups import Outcome
+from polars_poisson.model.model import Model
 
 
-def _grouped(fits: list[Fit], least: int) -> list[GroupedFit]:
+def _models(fits: Collection[Fit], least: int) -> list[Model]:
     if len(fits) < least or not all(isinstance(fit, Fit) for fit in fits):
         raise UsageError(f"Expected {least} or more fits, as separate arguments.")
     if len({fit.by for fit in fits}) > 1:
         raise FitError("The fits are not on the same rows: they differ in by=.")
-    return [fit for fit in fits if isinstance(fit, GroupedFit)]
+    for fit in fits:
+        fit.model.rows_for("Comparing fits")
+    return [fit.model for fit in fits]
 
 
-def _candidate(name: str, fit: Fit) -> Candidate:
-    return Candidate(name, fit._estimates, fit._data("Comparing fits"))
+def _tested(models: Sequence[Model], test: Test | None) -> pl.DataFrame:
+    is_mixed, candidates = len({model.spec.family.name for model in models}) > 1, []
+    for model in models:
+        assert model.dataset
+        name = model.spec.formula.text + f" ({model.spec.family.name})" * is_mixed
+        candidates.append(Candidate(name, model.estimates, model.dataset))
+    return nested_tests(candidates, test)
 
 
 @single_threaded_blas()
@@ -39,23 +50,25 @@ def anova(*fits: Fit, test: Test | None = None) -> pl.DataFrame:
     >>> pp.anova(age, both)["p_value"].round(4).to_list()
     [None, 0.4514]
     """
-    if grouped := _grouped(list(fits), 2):
-        return across_groups(grouped, lambda *members: anova(*members, test=test))
-    families = [fit._estimates.spec.family for fit in fits]
-    endings = [f" ({family})" * (len(set(families)) > 1) for family in families]
-    return nested_tests(
-        [_candidate(fit.formula + end, fit) for fit, end in zip(fits, endings, strict=True)], test
+    first, *others = models = _models(fits, 2)
+    if not first.by:
+        return _tested(models, test)
+    if not all(first.keys.equals(other.keys) for other in others):
+        raise FitError("The fits are not on the same rows: their groups differ.")
+    outcome, members = (
+        Outcome[pl.DataFrame](),
+        zip(*(model.groups() for model in models), strict=True),
     )
+    for group, own in tracked(enumerate(members), "Groups", first.keys.height):
+        if all(own):
+            outcome.single(group, partial(_tested, own, test))
+    return first.keyed(outcome)
 
 
 def compare(**fits: Fit) -> pl.DataFrame:
     """The `glance` rows of fits on the same rows, with `model` and `delta_aic`."""
-    _grouped(list(fits.values()), 1)
-    sources = []
-    for name, fit in fits.items():
-        if fit._origin is None:
-            raise without_data("Comparing fits")
-        sources.append((name, fit._origin.passes))
+    models = _models(fits.values(), 1)
+    sources = zip(fits, (model.rows_for("Comparing fits").passes for model in models), strict=True)
     for first, second in pairwise(sources):
         check_same_rows(first, second)
     keys, frames = next(iter(fits.values())).by, []

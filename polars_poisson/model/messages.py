@@ -1,0 +1,122 @@
+"""What a fit says of itself: its warnings, and the `message` of `glance`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from polars_poisson.core.arrays import Array
+from polars_poisson.core.errors import listing
+from polars_poisson.core.group_axis import PerGroup
+from polars_poisson.inference.estimates import Estimates, Status
+
+# A group's place in its stack. For a single fit it is empty.
+At = tuple[int, ...]
+
+
+class Note(NamedTuple):
+    applies: PerGroup
+    text: str | Callable[[At], str]
+
+    def of(self, at: At) -> str:
+        return self.text if isinstance(self.text, str) else self.text(at)
+
+
+def _named(estimates: Estimates, marks: Array) -> str:
+    return listing(estimates.labels[k] for k in marks.nonzero()[0].tolist())
+
+
+def _separation(estimates: Estimates, at: At) -> str:
+    count, separated = (
+        estimates.statistics.n_separated[at],
+        estimates.status[at] == Status.SEPARATED,
+    )
+    rows = "rows have" if count > 1 else "row has"
+    text = f"Separation: {count:,.0f} {rows} no events and a fitted mean of exactly 0."
+    if separated.any():
+        text += f" The other rows do not determine {_named(estimates, separated)}."
+    encoding = estimates.encoding
+    absorbed = {encoding.slots[i] for i in encoding.parts[0].absorbed}
+    for slot, (item, totals) in enumerate(
+        zip(encoding.factors, estimates.level_totals, strict=True)
+    ):
+        events, first = totals.events[at], int((totals.exposure[at] > 0).argmax())
+        if events[first] == 0 and slot not in absorbed:
+            name, best = item.variable.name, item.labels[int(events.argmax())]
+            text += (
+                f" The reference level {item.labels[first]!r} of {name!r} has no events: pass "
+                f"reference={ {name: best}!r}."
+            )
+    return text
+
+
+def variance_cautions(estimates: Estimates) -> Iterator[Note]:
+    if estimates.covariance.vcov.is_robust:
+        undefined = np.isnan(estimates.std_errors) & (estimates.status == Status.OK)
+
+        def text(at: At) -> str:
+            why, names = estimates.covariance.why_undefined(at), _named(estimates, undefined[at])
+            return f"{why} for {names}, whose errors are null."
+
+        yield Note(undefined.any(axis=-1), text)
+
+
+def cautions(estimates: Estimates) -> Iterator[Note]:
+    """What a user must not miss. Each is a warning at the fit, and part of its message."""
+    found, count = estimates.statistics, estimates.solution.count
+    yield Note(
+        found.converged == 0,
+        lambda at: (
+            f"The fit did not converge in {found.iterations[at]:.0f} iterations, so its numbers "
+            "are not reliable."
+        ),
+    )
+    yield Note(
+        np.isnan(found.scale) & (found.df_residual > 0),
+        "The model fits every row exactly, so the scale and the errors are null.",
+    )
+    yield Note(found.n_separated > 0, partial(_separation, estimates))
+    drifting = estimates.status == Status.SEPARATED
+    drifting[found.n_separated > 0, ..., : count.design.layout.width] = False
+    yield Note(
+        drifting.any(axis=-1),
+        lambda at: estimates.spec.family.drift_message.format(
+            names=_named(estimates, drifting[at])
+        ),
+    )
+    yield from variance_cautions(estimates)
+
+
+def notes(estimates: Estimates) -> Iterator[Note]:
+    yield from cautions(estimates)
+    aliased = estimates.status == Status.ALIASED
+    yield Note(
+        aliased.any(axis=-1),
+        lambda at: f"Aliased with earlier terms, and left out: {_named(estimates, aliased[at])}.",
+    )
+    yield from map(Note._make, estimates.solution.family.notes())
+    yield Note(
+        estimates.solution.rank_is_bound,
+        "With three or more absorbed factors, rank is an upper bound and df_residual a lower one.",
+    )
+
+
+def sentences(found: Iterable[Note]) -> list[str]:
+    """Of a single fit."""
+    return [note.of(()) for note in found if note.applies]
+
+
+def messages(estimates: Estimates) -> list[str | None]:
+    """One for each group."""
+    if not estimates.groups:
+        return [" ".join(sentences(notes(estimates))) or None]
+    texts: list[str | None] = [None] * estimates.groups[0]
+    for note in notes(estimates):
+        for at in np.flatnonzero(note.applies).tolist():
+            texts[at] = f"{texts[at] or ''} {note.of((at,))}".lstrip()
+    return texts
+
+
+def count_cautioned(estimates: Estimates) -> int:
+    return int(np.any([note.applies for note in cautions(estimates)], axis=0).sum())

@@ -1,0 +1,101 @@
+"""A model's answers for each row of a frame: new data, or the rows that it was fitted to."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from polars_poisson.core.columns import require_columns
+from polars_poisson.core.errors import warn
+from polars_poisson.data.reader import EVERY_ROLE, needed_columns
+from polars_poisson.data.recipe import Recipe
+from polars_poisson.data.sources import as_frame, schema_of
+from polars_poisson.data.spec import NO_RATE
+from polars_poisson.io.inputs import Data
+from polars_poisson.io.table import Frame
+from polars_poisson.model import holdout
+from polars_poisson.model.model import Model
+from polars_poisson.model.queries import NullCount, Scoring, after
+from polars_poisson.model.requests import Augmentation, Observation, Prediction, check_unseen
+from polars_poisson.model.scoring import Scorer
+
+
+def _new_rows(model: Model, data: Data, used: Sequence[str]) -> Frame:
+    return as_frame(data, [*used, *model.recipe.columns], model.recipe.reading)
+
+
+def _rows(model: Model, data: Data | None, verb: str) -> tuple[Frame, Recipe]:
+    if data is None:
+        return model.rows_for(verb).frame, Recipe()
+    model.spec.check_applies_to_new_rows()
+    used = model.recipe.inputs([*model.by, *needed_columns(model.spec)])
+    return _new_rows(model, data, used), model.recipe
+
+
+def predicted(
+    scorer: Scorer, data: Data, request: Prediction, nulls: NullCount | None = None
+) -> Frame:
+    scoring = Scoring(scorer, request.check(scorer.spec), scorer.model.recipe, nulls or NullCount())
+    frame = _new_rows(scorer.model, data, scoring.inputs())
+    return scoring.added_to(frame, overwrite_fix="Choose another with name=.")
+
+
+def augmented(scorer: Scorer, data: Data | None, prefix: str, unseen: str) -> Frame:
+    model, spec = scorer.model, scorer.spec
+    frame, recipe = _rows(model, data, "augment without data")
+    present = set(schema_of(frame))
+    roles = tuple(
+        role
+        for role in EVERY_ROLE
+        if role in ("offset", "exposure")
+        or present >= set(recipe.inputs(needed_columns(spec, [role]), present))
+    )
+    if not spec.has_rate:
+        warn(f"fitted_rate is null. {NO_RATE}")
+    request = Augmentation(
+        prefix, roles, None if data is None else check_unseen(unseen), spec.has_rate
+    )
+
+    def prepare() -> None:
+        if data is None and model.origin:
+            model.origin.passes.verify()
+        scorer.learn_leverage()
+
+    if isinstance(frame, pl.DataFrame):
+        prepare()
+    result = Scoring(scorer, request, recipe).added_to(frame, overwrite_fix="Pass a prefix=.")
+    return result if isinstance(result, pl.DataFrame) else after(prepare, result)
+
+
+def scored(
+    scorer: Scorer, data: Data | None, names: Sequence[str], keep: Sequence[str], unseen: str
+) -> pl.LazyFrame:
+    """Every row, as `keep` and the named parts of `Observation`."""
+    model, spec = scorer.model, scorer.spec
+    frame, recipe = _rows(model, data, "This diagnostic")
+    request = Observation(("y", *names), None if data is None else check_unseen(unseen))
+    if data is None and model.origin:
+        model.origin.passes.verify()
+    keep = list(dict.fromkeys([*model.by, *keep]))
+    # Here the keys of the result are the model's own columns, not the input's.
+    wanted, rows = [*keep, *needed_columns(spec, request.roles(spec))], frame.lazy()
+    require_columns(recipe.inputs(keep, schema_of(rows)), schema_of(rows))
+    rows = recipe.leading_to(wanted, schema_of(rows)).applied(rows)
+    marked = [holdout.own(name).meta.output_name() for name in request.names]
+    return Scoring(scorer, request).added_to(rows, keep=keep, names=marked).lazy()
+
+
+def observed(
+    scorer: Scorer,
+    data: Data | None,
+    names: Sequence[str],
+    keep: Sequence[str] = (),
+    unseen: str = "raise",
+) -> pl.LazyFrame:
+    """The rows that one model can score."""
+    scorer.model.require_single()
+    return scored(scorer, data, names, keep, unseen).filter(holdout.own("y").is_not_null())
+
+
+def calibration(scorer: Scorer, data: Data, bins: int, unseen: str) -> pl.DataFrame:
+    scorer.spec.require_rate()
+    return holdout.calibration(scored(scorer, data, holdout.NEEDED, (), unseen), scorer.keys, bins)

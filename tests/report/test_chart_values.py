@@ -1,0 +1,100 @@
+"""Each chart plots the numbers that it claims to, here worked out from the rows."""
+
+import numpy as np
+import polars as pl
+import pytest
+import scipy
+
+import polars_poisson as pp
+from tests.helpers import simulate
+
+
+def plotted(chart, channel):
+    """The values that a layer maps to a channel."""
+    field = chart.encoding[channel].shorthand.partition(":")[0]
+    values = chart.data["values"] if isinstance(chart.data, dict) else chart.data.values
+    return np.array([row[field] for row in values])
+
+
+def layer(chart, number):
+    """With its data, which Altair lifts to the parent when all layers share it."""
+    own = chart.layer[number].copy()
+    own.data = own.data if isinstance(own.data, dict) or hasattr(own.data, "values") else chart.data
+    return own
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return simulate(n=600)
+
+
+@pytest.fixture(scope="module")
+def fit(rows):
+    return pp.fit(rows, "y ~ a + x", exposure="t")
+
+
+@pytest.fixture(scope="module")
+def mean(fit, rows):
+    return fit.predict(rows)["fitted"].to_numpy()
+
+
+def test_dots_and_limits(fit):
+    for chart, table, value in (
+        (fit.plot.coefficients(), fit.tidy(exponentiate=True)[1:], "estimate"),
+        (fit.plot.rates("a", per=100), fit.adjusted_rates("a", per=100), "rate"),
+    ):
+        assert plotted(layer(chart, 0), "x") == pytest.approx(table[value].to_numpy())
+        assert plotted(layer(chart, 1), "x") == pytest.approx(table["conf_low"].to_numpy())
+        assert plotted(layer(chart, 1), "x2") == pytest.approx(table["conf_high"].to_numpy())
+
+
+def test_residuals(fit, rows, mean):
+    dots, order = layer(fit.plot.residuals().hconcat[0], 0), np.argsort(mean)
+    assert plotted(dots, "x") == pytest.approx(mean[order])
+    assert plotted(dots, "y") == pytest.approx(((rows["y"].to_numpy() - mean) / mean**0.5)[order])
+
+
+def test_linearity_by_level(fit, rows):
+    totals = rows.group_by("a").agg((pl.col("y").sum() / pl.col("t").sum()).log()).sort("a")
+    for number in (0, 1):  # The model has the factor, so it matches each level's events.
+        assert plotted(layer(fit.plot.linearity("a"), number), "y") == pytest.approx(
+            totals["y"].to_numpy()
+        )
+
+
+def test_mean_variance_and_lift(fit, rows):
+    line, dots = (layer(fit.plot.mean_variance(), number) for number in (0, 1))
+    assert plotted(line, "y") == pytest.approx(plotted(line, "x"))
+    assert plotted(dots, "y") == pytest.approx(fit.mean_variance()["variance"].to_numpy())
+    for number in (0, 1):
+        rates = plotted(layer(fit.plot.lift(rows), number), "y")
+        assert rates.mean() == pytest.approx(rows["y"].sum() / rows["t"].sum())
+
+
+def test_rootogram(fit, rows, mean):
+    bars, observed = layer(fit.plot.rootogram(), 0), np.bincount(rows["y"])
+    expected = scipy.stats.poisson.pmf(np.arange(len(observed))[:, None], mean).sum(axis=1)
+    assert plotted(bars, "y") ** 2 == pytest.approx(expected, rel=1e-3)  # The means are banded.
+    assert (plotted(bars, "y") - plotted(bars, "y2")) ** 2 == pytest.approx(observed)
+
+
+def test_distributions(rows):
+    line = layer(pp.plot.pmf(3.3), 0)
+    assert plotted(line, "y") == pytest.approx(scipy.stats.poisson.pmf(plotted(line, "x"), 3.3))
+    shares = plotted(layer(rows.poisson.plot.distribution("y"), 0), "y")
+    assert shares[:5] == pytest.approx(np.bincount(rows["y"])[:5] / rows.height)
+    box = rows.poisson.plot.boxplot("y")
+    quartiles = [
+        plotted(layer(box, k), channel)[0] for k, channel in ((1, "x"), (2, "x"), (1, "x2"))
+    ]
+    assert quartiles == pytest.approx(np.percentile(rows["y"], [25, 50, 75]))
+
+
+def test_a_mosaics_areas_are_shares(rows):
+    tiles = layer(rows.xtab.plot.mosaic("a", "b"), 0)
+    areas = (plotted(tiles, "x2") - plotted(tiles, "x")) * (
+        plotted(tiles, "y2") - plotted(tiles, "y")
+    )
+    assert areas == pytest.approx(
+        rows.group_by("a", "b").len().sort("a", "b")["len"].to_numpy() / rows.height
+    )
