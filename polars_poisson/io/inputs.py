@@ -14,7 +14,7 @@ from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.io.arrow import from_foreign
 from polars_poisson.io.columnar import scan_ipc, scan_parquet, unified
 from polars_poisson.io.faults import from_extra, reading, without_secrets
-from polars_poisson.io.listing import File, is_delta, list_files
+from polars_poisson.io.listing import File, is_delta, list_files, refuse_copies
 from polars_poisson.io.options import ReadOptions
 from polars_poisson.io.sheets import read_sheets
 from polars_poisson.io.statistical import scan_statistical
@@ -91,6 +91,8 @@ def _of_paths(paths: Sequence[FilePath], options: ReadOptions, used: Used) -> li
             found = list_files(location, storage)
         files.setdefault(found.files[0].format, []).extend(found.files)
         left_out += found.left_out
+    if len(paths) > 1:
+        refuse_copies([file for own in files.values() for file in own])
     tables += [_of_files(own, options, used) for own in files.values()]
     tables[0].left_out.update(left_out)
     return [_respelt(table, used) for table in tables]

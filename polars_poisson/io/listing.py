@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -27,7 +28,8 @@ COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 _DELTA_LOG = "_delta_log"
 # Files that lie beside data, and are none.
 _NO_DATA = re.compile(
-    r"(?i)^(readme|licen[cs]e|changelog|~\$|thumbs\.db$|desktop\.ini$|manifest\.json$)"
+    r"(?i)^(readme|~\$|thumbs\.db$|desktop\.ini$|manifest\.json$)"
+    r"|^(licen[cs]e|changelog)(\.txt|-[a-z]+)?$"
     r"|\.(md|rst|html?|pdf|docx?|png|jpe?g|svg|log|crc|md5|sha256|ya?ml|toml|py|r|sql|sas7bcat)$"
 )
 _UNREADABLE_DATA = re.compile(r"(?i)\.(orc|avro|zip|rds|rdata|snappy|lz4|br|deflate|lance)$")
@@ -38,6 +40,7 @@ _OTHER_TABLES = {
     "a Hudi table": r"(^|/)\.hoodie(/|$)",
     "a transactional Hive table": r"(^|/)(delete_)?delta_\d+_\d+(_\d+)?/",
 }
+_PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)*$")
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -96,7 +99,10 @@ def _matches(pattern: str, root: str, storage: Storage) -> list[str]:
     if not isinstance(storage, Cloud):
         found = glob.glob(pattern, recursive=True)  # noqa: PTH207
         below = (storage.walk(path) if storage.is_folder(path) else [path] for path in found)
-        return list(dict.fromkeys(os.path.normpath(path) for paths in below for path in paths))
+        # The root keeps its spelling: after a link, `..` is not the folder written before it.
+        fixed = _fixed_part(pattern)
+        rests = (os.path.normpath(path[len(fixed) :].lstrip("/")) for own in below for path in own)
+        return [fixed + rest for rest in dict.fromkeys(rests)]
     parts = {
         "**/": "(?:.*/)?",
         "**": ".*",
@@ -114,7 +120,7 @@ def _matches(pattern: str, root: str, storage: Storage) -> list[str]:
 def _refuse_tables(root: str, relatives: Iterable[str], storage: Storage) -> None:
     names = "\n".join(relatives)
     above = root if isinstance(storage, Cloud) else Path(root).resolve().as_posix()
-    above = re.sub(r"(/[^/=]+=[^/]*)*$", "", above)
+    above = _PARTITIONS.sub("", above)
     if is_delta(above, storage):
         raise DataError(
             f"{above!r} is a Delta table, whose files include superseded rows. Name that folder "
@@ -160,17 +166,19 @@ def _keys(relative: str) -> dict[str, str | None]:
     return {unquote(k): None if v in (_NULL_KEY, "") else unquote(v) for k, _, v in pairs}
 
 
-def _refuse_copies(files: Sequence[File]) -> None:
-    """One file may be there twice: through a link, or beside its own compressed copy."""
-    seen: dict[str, str] = {}
-    is_local = bool(files) and not isinstance(files[0].storage, Cloud)
-    has_links = is_local and any(os.path.islink(file.path) for file in files)  # noqa: PTH114
+def refuse_copies(files: Sequence[File]) -> None:
+    """One file may be there twice: named twice, through a link, or beside its compressed copy."""
+    seen: dict[str, File] = {}
+    real_folder = cache(os.path.realpath)  # Resolving each of thousands of files is slow.
     for file in files:
-        name = os.path.realpath(file.path) if has_links else file.path
+        name = file.path
+        if not isinstance(file.storage, Cloud):
+            folder, own = os.path.split(os.path.realpath(name) if os.path.islink(name) else name)  # noqa: PTH114
+            name = f"{real_folder(folder)}/{own}"
         name = name[: len(name) - len(suffixes(name)[1])]
-        if (first := seen.setdefault(name, file.path)) != file.path:
+        if (first := seen.setdefault(name, file)) is not file:
             raise DataError(
-                f"{file.path!r} and {first!r} are one file, whose rows would count twice."
+                f"{file.path!r} and {first.path!r} are one file, whose rows would count twice."
             )
 
 
@@ -188,6 +196,10 @@ def list_files(location: str, storage: Storage) -> Listing:
     else:
         root = _fixed_part(location).rstrip("/") or "."
         paths = _matches(location, root, storage)
+        # A wildcard may lead into a table, past the log that marks it.
+        folders = {path.replace(os.sep, "/").rpartition("/")[0] for path in paths}
+        for folder in sorted({_PARTITIONS.sub("", own) for own in folders} - {"", root}):
+            _refuse_tables(folder, (), storage)
     start = 0 if root == "." and not storage.is_folder(location) else len(root) + 1
     relative = {path: path[start:].replace(os.sep, "/") for path in sorted(paths)}
     _refuse_tables(root, relative.values(), storage)
@@ -215,5 +227,5 @@ def list_files(location: str, storage: Storage) -> Listing:
     ]
     if not found.files:
         raise DataError(f"There is no data file at {location!r}.")
-    _refuse_copies(found.files)
+    refuse_copies(found.files)
     return found

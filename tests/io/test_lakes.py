@@ -41,9 +41,9 @@ def test_a_delta_table_is_read_at_its_current_version(tmp_path, cells):
             tmp_path / "t", mode="overwrite", delta_write_options={"partition_by": "y"}
         )
     assert cells(tmp_path / "t", "age") == [(31, 1), (41, 1)]
-    for inside in (tmp_path, tmp_path / "t/y=2", tmp_path / "t/**/*.parquet"):
+    for inside in ("", "t/y=2", "t/**/*.parquet", "t*/y=2/*.parquet"):
         with pytest.raises(pp.DataError, match="Delta table"):
-            pp.read(inside)
+            pp.read(tmp_path / inside)
 
 
 @pytest.mark.parametrize("marker", ["metadata/v1.metadata.json", ".hoodie/hoodie.properties"])
@@ -134,6 +134,30 @@ def test_a_link_to_a_sibling_is_refused(tmp_path, put):
     (tmp_path / "latest").symlink_to(put("d=1/0.parquet").parent)
     with pytest.raises(pp.DataError, match="count twice"):
         pp.read(tmp_path)
+
+
+def test_only_a_licence_itself_is_passed_over(tmp_path, put):
+    (
+        put("licensed_drivers.csv"),
+        put("licence.csv"),
+        put("LICENSE", "MIT"),
+        put("LICENSE.txt", "MIT"),
+    )
+    assert pp.read(tmp_path).collect().height == 4
+
+
+@pytest.mark.parametrize("again", ["in/a.csv", "in/../in/a.csv", "in/*.csv"])
+def test_a_file_that_a_list_names_twice_is_refused(tmp_path, put, again):
+    put("in/a.csv")
+    with pytest.raises(pp.DataError, match="count twice"):
+        pp.read([tmp_path / "in", tmp_path / again])
+
+
+def test_a_glob_may_start_from_a_parent_folder(tmp_path, put, cells):
+    put("lake/data/k=a/0.csv"), put("lake/jobs/job.toml", "")
+    (tmp_path / "link").symlink_to(tmp_path / "lake/jobs")
+    for start in ("lake/jobs", "link"):
+        assert cells(tmp_path / start / "../data/*/*.csv", "k") == [("a", 2)]
 
 
 def test_outputs_inside_the_input_are_never_read(rows, tmp_path, put):
