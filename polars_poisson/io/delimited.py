@@ -35,9 +35,24 @@ _SEPARATORS = ",;\t|"
 _BLANKS = " "
 _IN_QUOTES = r'"(?:[^"]|"")*"'
 _WORD = rf"{_IN_QUOTES}|\S+"
+_WELL_QUOTED = re.compile(rf'(?:[^"]|(?<![^,;|\s]){_IN_QUOTES}(?![^,;|\s]))*'.encode())
 # Notes may run to this many lines.
 _TAIL_LINES = 500
 _MISSING_IN_QUOTES = "|".join(map(re.escape, MISSING))
+
+
+def _with_doubled_quotes(content: Content) -> Content:
+    """R's write.table puts a backslash before a quote. But a field may also end in a backslash."""
+
+    def doubled(line: re.Match[bytes]) -> bytes:
+        other = line[0].replace(b'\\"', b'""')
+        is_escaped = _WELL_QUOTED.fullmatch(other) and not _WELL_QUOTED.fullmatch(line[0])
+        return other if is_escaped else line[0]
+
+    with viewed(content) as view:
+        if view.find(b"\\") < 0 or view.find(b'\\"') < 0:  # One byte is far faster to find.
+            return content
+    return rewritten(content, lambda lines: re.sub(rb'(?m)^.*\\".*', doubled, lines))
 
 
 def _head(content: Content, path: str, options: ReadOptions) -> list[str]:
@@ -171,7 +186,7 @@ def _refuse_gaps(rows: pl.LazyFrame, path: str) -> None:
 
 
 def scan_delimited(file: File, options: ReadOptions, *, parse_fractions: bool) -> Sheet:
-    path, content = file.path, as_utf8(file, options.encoding)
+    path, content = file.path, _with_doubled_quotes(as_utf8(file, options.encoding))
     lines = _head(content, path, options)
     separator = (options.separator or _separator(lines[options.skip_rows or 0 :] or [""])).replace(
         "\\t", "\t"

@@ -17,6 +17,12 @@ SAMPLE_ROWS = 60
 QUOTED = "\x1f"
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*")
 _NOTE_HEADING = re.compile(r"(?i)\s*(?:(?:foot)?notes?|sources?|caveats?)\s*:")
+_FOOTER = re.compile(
+    r"(?i)\s*(?:(?:(?:foot)?notes?|sources?)\s*$|last update|(?:data )?extracted on|special value)"
+)
+# The start of a date such as May 12, 2023, whose year looks like a field.
+_ENDS_IN_DAY = re.compile(r" (?:Jan|Feb|Ma[ry]|Apr|Ju[nl]|Aug|Sep|Oct|Nov|Dec)[a-z.]*(?: \d\d?)?$")
+_YEAR = re.compile(r"\s*(?:19|20)\d\d\s*")
 _NOTE_MARK = re.compile(r"\s*(?:---|```|[*†‡©]|# |\[\w\]|\(\w\) )")
 
 
@@ -58,13 +64,28 @@ def header_row(rows: Rows, options: ReadOptions, path: str) -> int:
     used = set().union(*(filled[k] for k in body if len(rows[k]) == fields))
     header = next((k for k in occupied if used <= filled[k]), occupied[0])
     above = [k for k in occupied if k < header]
-    like_data = any(map(is_number, rows[header]))
-    if above and above[-1] == header - 1 and filled[header - 1] != {0}:
+    numbers = {k for k, cell in enumerate(rows[header]) if is_number(cell)}
+    like_data = bool(numbers)
+    # Columns of labels or flags may have no name. Years, though, may be names themselves.
+    naming = [
+        k
+        for k in above
+        if len(rows[k]) == fields and numbers <= filled[k] != {0}
+        if not any(map(is_number, rows[k]))
+    ]
+    if len(naming) == 1 and not all(_YEAR.fullmatch(rows[header][k]) for k in numbers):
+        header, like_data = naming[0], False
+    elif above and above[-1] == header - 1 and filled[header - 1] != {0}:
         # R and pandas leave the name of the row labels empty, or leave it out.
         lacks_one_name = len(used - filled[header - 1]) == 1
         if lacks_one_name and (like_data or len(rows[header - 1]) == fields):
-            header, like_data = above.pop(), False
-    if any(len(filled[k]) > (1 if like_data else max(2, len(used) // 2)) for k in above):
+            header, like_data = header - 1, False
+    widest_title = 1 if like_data else max(2, len(used) // 2)
+    if any(
+        len(filled[k]) > widest_title or (filled[k] == filled[header] and len(rows[k]) == fields)
+        for k in above
+        if k < header
+    ):
         problem = f"It is not clear which row of {path!r} holds the column names."
         raise unclear(problem, ("skip_rows", "to the number of rows above them"))
     return header
@@ -86,6 +107,7 @@ def count_notes(head: Rows, tail: Rows) -> int:
     width = Counter(map(len, body)).most_common(1)[0][0] if body else 1
     firsts = {row[0].strip() for row in body[1:] if len(row) == width}
     has_numbers = any(is_number(cell) for row in body for cell in row)
+    has_later_numbers = any(is_number(cell) for row in body for cell in row[1:])
 
     def is_data(row: Sequence[str]) -> bool:
         if not body:
@@ -110,11 +132,22 @@ def count_notes(head: Rows, tail: Rows) -> int:
             or (is_unlike and (is_prose or firsts == {""}))
         )
 
-    last = max((k for k, row in enumerate(tail) if is_data(row)), default=-1)
-    for k in range(last + 1, len(tail)):
-        if is_note(tail[k], after_gap=k > 0 and not _filled(tail[k - 1])):
-            return len(tail) - k
-    return 0
+    def is_full(row: Sequence[str]) -> bool:
+        """Below a heading such as Notes, a number does not suffice to make a row data."""
+        has_values = any(map(is_number, row[1:])) or not has_later_numbers
+        return is_data(row) and len(row) >= width and has_values and not _ENDS_IN_DAY.search(row[0])
+
+    gaps = [False, *(not _filled(row) for row in tail)]
+    full = max((k for k, row in enumerate(tail) if is_full(row)), default=len(tail))
+    headings = (
+        k
+        for k, row in enumerate(tail)
+        if k > full and row and (_NOTE_HEADING.match(row[0]) or (gaps[k] and _FOOTER.match(row[0])))
+    )
+    end = next(headings, len(tail))
+    last = max((k for k in range(end) if is_data(tail[k])), default=-1)
+    notes = (k for k in range(last + 1, end) if is_note(tail[k], after_gap=gaps[k]))
+    return len(tail) - next(notes, end)
 
 
 def count_filled(rows: Rows) -> int:
