@@ -1,5 +1,6 @@
 """Small operations on arrays, in the forms that are quick and release the GIL."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -61,7 +62,7 @@ def look_up(table: Array, codes: Array, axis: int | None = None) -> Array:
 
 def joint_codes(codes: Sequence[Array], sizes: Sequence[int]) -> Array:
     """One code for each combination of levels, with the first factor fastest."""
-    cells = float(np.prod(sizes, dtype=np.float64))
+    cells = math.prod(map(int, sizes))
     dtype = np.uint16 if cells < 2**16 else np.int32 if cells < 2**31 else np.int64
     joint: Array = codes[-1].astype(dtype)
     for code, size in zip(codes[-2::-1], sizes[-2::-1], strict=True):

@@ -1,6 +1,6 @@
 """The names and types of output columns, and safe ways to refer to the user's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,17 +60,18 @@ def output(**columns: Any) -> pl.DataFrame:
 MEMBER = "<member>"
 
 
-def flattened(labels: pl.DataFrame, shown: Array, **numbers: Array) -> pl.DataFrame:
+def flattened(
+    labels: Sequence[pl.Series], shown: Array, numbers: Mapping[str, Array], *last: pl.Series
+) -> pl.DataFrame:
     """The `shown` entries of arrays whose last axis goes with `labels`.
 
     For a stack of groups, the column `MEMBER` says whose each row is.
     """
     *member, row = np.nonzero(shown)
-    values = (
-        output_series(n, np.broadcast_to(own, shown.shape)[shown]) for n, own in numbers.items()
-    )
-    rows = labels if shown.ndim == 1 and shown.all() else labels[row]
-    return pl.DataFrame([*rows, *values, *(pl.Series(MEMBER, own) for own in member)])
+    if member or not shown.all():
+        labels = pl.DataFrame(labels)[row].get_columns()
+    values = (output_series(name, own[shown]) for name, own in numbers.items())
+    return pl.DataFrame([*labels, *values, *last, *(pl.Series(MEMBER, own) for own in member)])
 
 
 def with_keys(keys: pl.DataFrame, result: pl.DataFrame) -> pl.DataFrame:

@@ -32,11 +32,11 @@ def leave_alone(groups: PerGroup) -> None:
         raise FitAloneError(groups)
 
 
-def refuse(groups: PerGroup, error: Exception) -> None:
-    """Raise `error` of a single fit. The marked groups of a stack will each raise their own."""
-    leave_alone(groups)
-    if np.any(groups):
-        raise error
+def refuse(groups: PerGroup, error: type[Exception], message: str) -> None:
+    """A single fit raises the error. The marked groups of a stack will each raise their own."""
+    if np.count_nonzero(groups):
+        leave_alone(groups)
+        raise error(message)
 
 
 def along_rows(values: ArrayLike) -> Array:
@@ -82,9 +82,9 @@ def replaced(value: T, groups: Array, new: T) -> T:
 
 def revised(value: T, where: PerGroup, revise: Callable[[Pick], T]) -> T:
     """`value`, with the marked groups computed again. `revise` gets what picks out those groups."""
-    if not np.any(where):
+    if not (count := np.count_nonzero(where)):
         return value
-    if np.all(where):
+    if count == np.size(where):
         return revise(lambda whole: whole)
     groups = np.flatnonzero(where)
     return replaced(value, groups, revise(lambda whole: taken(whole, groups)))

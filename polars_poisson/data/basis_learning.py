@@ -45,8 +45,8 @@ def learn_basis(variable: Variable, fold: Fold) -> Basis:
     ends, nobs = fold(partial(_range, key, needed))
     if len(ends.some) < needed:
         raise DataError(
-            f"{variable.name} needs at least {needed} distinct values of {key}, but there are "
-            f"{len(ends.some)}."
+            f"{variable.name} needs at least {needed} distinct values of {key}, "
+            f"but there are {len(ends.some)}."
         )
     if variable.kind != "ns":
         return _polynomial(variable, nobs, fold)
@@ -120,10 +120,9 @@ def _spline(
     leave_alone(is_outside := ((knots <= low) | (knots >= high)).any(axis=-1))
     if is_outside.any():
         raise DataError(
-            f"The knots of {variable.name}, {listing(knots.tolist())}, must lie inside the range "
-            "of "
-            f"{key}, {low[0]:g} to {high[0]:g}. With few distinct values, give knots=[...] or use "
-            f"C({key})."
+            f"The knots of {variable.name}, {listing(knots.tolist())}, "
+            f"must lie inside the range of {key}, {low[0]:g} to {high[0]:g}. "
+            f"With few distinct values, give knots=[...] or use C({key})."
         )
     return NaturalSpline(np.concatenate([low, knots, high], axis=-1))
 

@@ -207,9 +207,8 @@ def levels_of(series: pl.Series) -> pl.Series:
 def check_cell_count(sizes: Mapping[str, int]) -> None:
     if (count := math.prod(sizes.values())) > MAX_CELLS:
         raise DataError(
-            f"The complete table of {listing(sizes)} has {count:,} cells, past the limit of "
-            f"{MAX_CELLS:,}. "
-            "Use fewer keys, or to_cells(complete=False)."
+            f"The complete table of {listing(sizes)} has {count:,} cells, "
+            f"past the limit of {MAX_CELLS:,}. Use fewer keys, or to_cells(complete=False)."
         )
 
 

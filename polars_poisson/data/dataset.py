@@ -90,8 +90,8 @@ class Passes:
             if kept < self.first_pass.kept:
                 raise DataError(
                     f"{self.first_pass.kept - kept:,} of the fit's rows have no value for "
-                    f"{listing(dict.fromkeys(added))}, "
-                    "or the source has changed. Drop those rows and fit again."
+                    f"{listing(dict.fromkeys(added))}, or the source has changed. "
+                    "Drop those rows and fit again."
                 )
         if (
             result is None
@@ -103,9 +103,8 @@ class Passes:
 
     def _changed(self, detail: str = "") -> DataError:
         return DataError(
-            f"{self.input.suspects()} has changed since it was first read.{detail} Fit the "
-            "model "
-            "again."
+            f"{self.input.suspects()} has changed since it was first "
+            f"read.{detail} Fit the model again."
         )
 
     def without_unused(self, *also: str) -> "Passes | None":
@@ -288,9 +287,8 @@ def check_events(spec: Spec, totals: Totals) -> None:
     response = spec.formula.response.text
     refuse(
         totals.events <= 0,
-        FitError(
-            f"There are no events: {response} is 0 in every row, so no rate can be estimated."
-        ),
+        FitError,
+        f"There are no events: {response} is 0 in every row, so no rate can be estimated.",
     )
     groups, reason = spec.family.objection(response, totals.zeros)
-    refuse(groups, DataError(reason))
+    refuse(groups, DataError, reason)

@@ -21,6 +21,8 @@ from polars_poisson.families.special import saturated_terms
 _TABLED_COUNTS = 2_048
 # A number this many times its own range from zero is nearly collinear with a constant.
 _FAR = 20
+# The imprints of the same rows differ by less than this share, in whatever order they come.
+_SAME_IMPRINT = 1e-11
 
 
 class Totals(NamedTuple):
@@ -137,7 +139,9 @@ def imprint(batch: Batch, factors: int, numbers: int, keys: list[float]) -> Arra
 
 
 def same_imprint(first: Array, second: Array | None) -> bool:
-    return second is not None and bool((np.abs(first - second)[0] <= 1e-11 * first[1]).all())
+    return second is not None and bool(
+        (np.abs(first - second)[0] <= _SAME_IMPRINT * first[1]).all()
+    )
 
 
 @dataclass(frozen=True)

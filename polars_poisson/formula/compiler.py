@@ -252,9 +252,9 @@ def holds_numbers(dtype: pl.DataType) -> bool:
 def require_numbers(name: str, dtype: pl.DataType) -> None:
     if isinstance(dtype, pl.Enum):
         raise DataError(
-            f"{name!r} must hold numbers, but it holds the text of an Enum. From Stata, SPSS or "
-            "SAS, "
-            "those are its value labels: remove them, or map them to numbers with replace_strict."
+            f"{name!r} must hold numbers, but it holds the text of an Enum. "
+            "From Stata, SPSS or SAS, those are its value labels: remove them, "
+            "or map them to numbers with replace_strict."
         )
     if not holds_numbers(dtype):
         kind = "text" if is_text(dtype) else str(dtype)

@@ -224,8 +224,8 @@ class _Algebra:
                 continue
             if op == "|":
                 raise node.error(
-                    "There are no random effects. Absorb the factor, as in y ~ x | g, or pass "
-                    "cluster='g'."
+                    "There are no random effects. "
+                    "Absorb the factor, as in y ~ x | g, or pass cluster='g'."
                 )
             if op not in ("+", "-", ":", "*", "/", "%in%"):
                 raise node.error(f"'{op}' does not join model terms. Put it inside I(...).")

@@ -15,7 +15,7 @@ from polars_poisson.core.group_axis import PerGroup, along_rows
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.stacks import FitData
 from polars_poisson.families.poisson import POISSON
-from polars_poisson.families.special import count_mean
+from polars_poisson.families.special import TINY, count_mean
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.solver.products import Form
 from polars_poisson.solver.solution import Solution
@@ -47,7 +47,7 @@ def _fitted(solution: Solution, block: Block) -> Array:
 def _small_count_sums(solution: Solution, block: Block) -> Array:
     mean = scaled(_fitted(solution, block), block.weight)
     counts = block.multiplicity * (mean > 0)
-    mean = np.maximum(mean, 1e-200)
+    mean = np.maximum(mean, TINY)
     place = (np.log(mean) - _LOG_MEANS[0]) / (_LOG_MEANS[1] - _LOG_MEANS[0])
     excess = _deviance_excess().take(np.rint(place).astype(np.intp), mode="clip")
     if mean.max() > np.exp(_LOG_MEANS[-1]):
@@ -95,7 +95,7 @@ def goodness_of_fit(estimates: Estimates, dataset: Dataset) -> pl.DataFrame:
 
 
 def _dispersion_sums(solution: Solution, block: Block) -> Array:
-    y, mean = floats(block.y), np.maximum(_fitted(solution, block), 1e-300)
+    y, mean = floats(block.y), np.maximum(_fitted(solution, block), TINY)
     excess = ((y - mean) ** 2 - y) / mean
     return np.array([total(excess, block.freq), total(excess**2, block.freq)])
 

@@ -149,8 +149,8 @@ def level_rows(estimates: Estimates, slots: Sequence[int], settings: Array) -> A
 def _warn_of_gaps(log_rates: Array, item: Learnt) -> None:
     if np.isnan(log_rates).any():
         warn(
-            f"Some rates by {item.variable.name!r} are null: the data do not determine them "
-            "for every row."
+            f"Some rates by {item.variable.name!r} are null: "
+            "the data do not determine them for every row."
         )
 
 
@@ -183,7 +183,7 @@ def adjusted_rates(
     numbers = {"rate": found.estimate, "std_error": found.estimate * errors}
     numbers |= {"conf_low": found.conf_low, "conf_high": found.conf_high}
     refuse_overwrite([item.variable.name], numbers, "Rename it first.")
-    return flattened(_keys(item, np.arange(item.size)), seen, **numbers)
+    return flattened(_keys(item, np.arange(item.size)).get_columns(), seen, numbers)
 
 
 def rate_ratios(
@@ -236,7 +236,7 @@ def rate_ratios(
     if within is not None:
         labels = with_keys(_keys(estimates.encoding.learnt[positions[0]], strata), labels)
         refuse_overwrite(labels.columns, numbers, "Rename it first.")
-    return flattened(labels, shown, **numbers)
+    return flattened(labels.get_columns(), shown, numbers)
 
 
 def relativities(estimates: Estimates, conf_level: float) -> pl.DataFrame:

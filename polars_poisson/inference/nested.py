@@ -72,9 +72,9 @@ def _embedding(source: Source, joint: Encoding, part: int, names: tuple[str, str
     dependent, null = dependent_columns(source, both)
     if outside := [label for k, label in enumerate(labels, layout.width) if k not in dependent]:
         raise FitError(
-            f"The fits are not nested: {names[1]!r} cannot express "
-            f"{listing(dict.fromkeys(outside))} of "
-            f"{names[0]!r}. Give the smaller model first, or rank them with compare()."
+            "The fits are not nested: "
+            f"{names[1]!r} cannot express {listing(dict.fromkeys(outside))} of {names[0]!r}. "
+            "Give the smaller model first, or rank them with compare()."
         )
     embedding: Array = -null[dependent >= layout.width, : layout.width]
     return embedding
@@ -98,8 +98,8 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
     noise = _NO_SCORE * max(1.0, np.nan_to_num(inner.statistics.dispersion))
     if score_statistic(source, inner.solution, inner.solution.predictors) > noise:
         raise FitError(
-            f"The fits are not on the same rows: {small.name!r} does not fit the data of "
-            f"{large.name!r}."
+            "The fits are not on the same rows: "
+            f"{small.name!r} does not fit the data of {large.name!r}."
         )
     change = inner.statistics.deviance - outer.statistics.deviance
     if inner.spec.family.has_likelihood and outer.spec.family.has_likelihood:
@@ -127,9 +127,9 @@ def _adds_theta(small: Candidate, large: Candidate, test: str) -> bool:
         return True
     if not (isinstance(inner, type(outer)) or isinstance(outer, type(inner))):
         raise FitError(
-            f"There is no {test} test of family {inner.name!r} against {outer.name!r}. Across "
-            "families, only poisson against negbin has a likelihood-ratio test; rank others with "
-            "compare()."
+            f"There is no {test} test of family {inner.name!r} against {outer.name!r}. "
+            "Across families, only poisson against negbin has a likelihood-ratio test; "
+            "rank others with compare()."
         )
     return False
 

@@ -48,7 +48,7 @@ def problem_of(data: FitData, source: Source, *, sum_coded: bool = False) -> Pro
 
 def require_converged(solution: Solution) -> Solution:
     refuse(
-        np.logical_not(solution.converged), FitError("A model that this needs did not converge.")
+        np.logical_not(solution.converged), FitError, "A model that this needs did not converge."
     )
     return solution
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from polars_poisson.core.arrays import Array, total
+from polars_poisson.core.arrays import total
 from polars_poisson.core.blocks import Block
 from polars_poisson.core.group_axis import PerGroup, along_rows
 from polars_poisson.data.dataset import Dataset
@@ -123,5 +123,5 @@ def statistics(data: FitData, problem: Problem, solution: Solution) -> Statistic
         converged=solution.converged,
         iterations=solution.iterations,
     )
-    zeros: Array = np.zeros(np.shape(residual))
+    zeros = np.zeros(np.shape(residual))[()]
     return Statistics(*(zeros + value for value in found))

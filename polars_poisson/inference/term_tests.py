@@ -9,7 +9,7 @@ import polars as pl
 import scipy
 
 from polars_poisson.core.arrays import Array
-from polars_poisson.core.columns import flattened, output, output_series
+from polars_poisson.core.columns import flattened, output
 from polars_poisson.core.errors import FitError, UsageError, check_choice, listing
 from polars_poisson.core.group_axis import PerGroup, along_rows, leave_alone
 from polars_poisson.core.parallel import each
@@ -170,5 +170,8 @@ def term_tests(
         **({"component": [parts[part] for part, _ in keys]} if len(parts) > 1 else {}),
         term=[encoding.term_name(*key) for key in keys],
     )
-    frame = flattened(labels, np.ones(df.shape, bool), df=df, statistic=statistic, p_value=p_value)
-    return frame.hstack([output_series("test", pl.repeat(test, frame.height, eager=True))])
+    numbers, names = (
+        {"df": df, "statistic": statistic, "p_value": p_value},
+        pl.Series("test", [test] * df.size, pl.String),
+    )
+    return flattened(labels.get_columns(), np.ones(df.shape, bool), numbers, names)

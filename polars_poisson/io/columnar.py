@@ -144,8 +144,8 @@ def _conflict(name: str, runs: Sequence[Sequence[File]], schemas: Sequence[pl.Sc
     first, *others = (pair for pair in having if pair[1] != pl.Null)
     other = next((own for own in others if _common_type([first[1], own[1]]) is None), others[-1])
     return (
-        f"The schemas differ: column {name!r} is {other[1]} in {other[0]!r} but {first[1]} in "
-        f"{first[0]!r}."
+        "The schemas differ: "
+        f"column {name!r} is {other[1]} in {other[0]!r} but {first[1]} in {first[0]!r}."
     )
 
 

@@ -179,9 +179,8 @@ def _refuse_gaps(rows: pl.LazyFrame, path: str) -> None:
     short = rows.filter(pl.first().is_not_null(), pl.last().is_null()).head(1).collect()
     if short.height:
         raise DataError(
-            f"The row {' '.join(filter(None, short.row(0)))!r} of {path!r} has fewer values than "
-            "the "
-            "others, and blanks do not show which is missing. Write NA for it."
+            f"The row {' '.join(filter(None, short.row(0)))!r} of {path!r} has fewer values "
+            "than the others, and blanks do not show which is missing. Write NA for it."
         )
 
 

@@ -175,14 +175,14 @@ class Typer:
             and differing.cast(pl.Float64, strict=False).count()
         ):
             raise DataError(
-                f"Column {name!r} mixes number cells with numbers typed as text. Make them all "
-                "numbers."
+                f"Column {name!r} mixes number cells with numbers typed as text. "
+                "Make them all numbers."
             )
         marks = fitting[:1] if len(fitting) == 1 or differing.is_empty() else list(self.marks)
         if len(marks) != 1:
             problem = (
-                f"Column {name!r} holds values like {differing[0]!r}, which could be decimals or "
-                "thousands."
+                f"Column {name!r} holds values like {differing[0]!r}, "
+                "which could be decimals or thousands."
             )
             raise unclear(problem, ("decimal", "to '.' or ','"))
         number = as_number(text, marks[0])

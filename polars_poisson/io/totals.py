@@ -27,6 +27,8 @@ _RUNS = ("<run above>", "<run below>")
 _MOST_KINDS, _MOST_NUMERIC_KEYS = 40, 4
 # A row this near the sum of the others, or above it, is no ordinary row.
 _NEAR = 0.98
+# How far a sum may be off: of whole numbers, and of fractions that were rounded for print.
+_EXACT, _PRINTED = 1e-12, 1e-4
 
 
 class _Verdict(NamedTuple):
@@ -56,7 +58,7 @@ def _evidence(own: pl.Series, parts: pl.DataFrame, *, is_plain: bool) -> _Eviden
     total, most, least = parts["sum"].fill_null(0), parts["max"], parts["min"]
     are_whole = (own % 1 == 0).all()
     is_whole = are_whole and parts["whole"].all()
-    gap, slack = (own - total).abs(), 1e-12 if are_whole else 1e-4
+    gap, slack = (own - total).abs(), _EXACT if are_whole else _PRINTED
     is_close = (gap <= (1 - _NEAR) * total.abs()) & (parts["n"].fill_null(0) > 1)
     is_near = mostly(is_close.filter((total != 0) | (own != 0)))
     return _Evidence(
@@ -241,7 +243,7 @@ def find_unlabelled_total(
     table: pl.LazyFrame, texts: Sequence[str], numbers: Mapping[str, pl.Expr], choice: str | None
 ) -> pl.Series:
     """A row of nothing but sums may be a total, or a row whose labels are missing."""
-    halves = [(2 * own - own.sum()).abs() < 1e-4 * own.sum().abs() for own in numbers.values()]
+    halves = [(2 * own - own.sum()).abs() < _PRINTED * own.sum().abs() for own in numbers.values()]
     is_total = pl.all_horizontal(*(column(name).is_null() for name in texts), *halves, pl.len() > 2)
     found = table.filter(is_total).collect()
     if found.height and choice is None:

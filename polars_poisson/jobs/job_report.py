@@ -63,8 +63,8 @@ def _comparison(frame: pl.DataFrame, keys: int) -> list[Any]:
         ]
     return [
         (
-            "Each row tests a model against the one above it. A small p-value favours the larger "
-            "model."
+            "Each row tests a model against the one above it. "
+            "A small p-value favours the larger model."
         ),
         frame,
     ]

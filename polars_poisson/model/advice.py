@@ -44,9 +44,8 @@ def advice(model: Model, ratios: Array) -> str | None:
     typical = doubted[np.argsort(ratios[doubted])[len(doubted) // 2]]
     home, at = model.homes[:, typical]
     return (
-        f"The data do not bear out the errors of {len(doubted):,} of {len(ratios):,} groups, such "
-        "as "
-        f"{listing(model.keys.row(int(typical)))}. "
+        f"The data do not bear out the errors of {len(doubted):,} of {len(ratios):,} groups, "
+        f"such as {listing(model.keys.row(int(typical)))}. "
         f"{_of_fit(model.fitted[home].alone(at), ratios[typical])}"
     )
 

@@ -37,8 +37,8 @@ def _solved(data: FitData, source: Source) -> tuple[Problem, Solution]:
     leave_alone(np.logical_not(solution.converged))
     if solution.information is None or not np.isfinite(solution.loss).all():
         raise FitError(
-            "The likelihood overflows at every start. Check the scale of the counts, exposure "
-            "and offset."
+            "The likelihood overflows at every start. "
+            "Check the scale of the counts, exposure and offset."
         )
     return problem, replace(solution, last_step=None, extents=None)
 

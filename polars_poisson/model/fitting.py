@@ -62,8 +62,8 @@ def _warned_of_groups(model: Model) -> Model:
     cautioned = sum(messages.count_cautioned(own.estimates) for own in model.fitted)
     if troubled := len(model.failures) + cautioned:
         warn(
-            f"{troubled:,} of {model.keys.height:,} groups failed or need care. See `message` in "
-            "glance()."
+            f"{troubled:,} of {model.keys.height:,} groups failed or need care. "
+            "See `message` in glance()."
         )
     return model
 

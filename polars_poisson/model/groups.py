@@ -138,7 +138,8 @@ class Visit(Generic[T]):
             self._one_by_one(own, places, shard)
 
     def _on_stack(self, fitted: Fitted, rows: ShardRows | None, places: Array) -> T:
-        estimates = taken(fitted.estimates, places)
+        is_all = np.array_equal(places, np.arange(len(fitted.members)))
+        estimates = fitted.estimates if is_all else taken(fitted.estimates, places)
         data = (
             rows.stacked(fitted.members[places] - rows.shard.first, estimates.encoding)
             if rows

@@ -12,6 +12,8 @@ from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.sources import collect
 
 NEEDED = ("fitted", "rate", "exposure", "baseline", "mass", "freq")
+# A null deviance below this share of the events is rounding error.
+_NO_DEVIANCE = 1e-12
 
 
 def own(name: str) -> pl.Expr:
@@ -44,8 +46,8 @@ def _by_rate(
     if not table["<mass>"].sum():
         count = table["<dropped>"].sum()
         raise DataError(
-            f"The model can score none of the {count:,} rows: each has a null, an unseen level "
-            "or no estimate."
+            f"The model can score none of the {count:,} rows: each has a null, "
+            "an unseen level or no estimate."
             if count
             else "The data has no rows."
         )
@@ -76,7 +78,7 @@ def evaluate(rows: pl.LazyFrame, keys: Sequence[str]) -> pl.DataFrame:
             expected=totals["expected"],
             ratio=observed / totals["expected"],
             mean_deviance=totals["deviance"] / totals["mass"],
-            d2=np.where(null > 1e-12 * observed, 1 - totals["deviance"] / null, np.nan),
+            d2=np.where(null > _NO_DEVIANCE * observed, 1 - totals["deviance"] / null, np.nan),
             gini=1 - areas / (observed * totals["exposure"]),
             n_dropped=totals["dropped"],
         )

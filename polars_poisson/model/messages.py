@@ -68,8 +68,8 @@ def cautions(estimates: Estimates) -> Iterator[Note]:
     yield Note(
         found.converged == 0,
         lambda at: (
-            f"The fit did not converge in {found.iterations[at]:.0f} iterations, so its numbers "
-            "are not reliable."
+            f"The fit did not converge in {found.iterations[at]:.0f} iterations, "
+            "so its numbers are not reliable."
         ),
     )
     yield Note(

@@ -173,8 +173,8 @@ class Model:
             example = f"{listing(self.keys.row(errors[0][0]))}: {errors[0][1]}"
             warn(f"{len(errors):,} group(s) are left out, such as {example}")
         groups = np.concatenate([_numbers(*result) for result in outcome.results])
-        frames = (frame.drop(MEMBER, strict=False) for _, frame in outcome.results)
-        rows = pl.concat(frames, how="diagonal", rechunk=True)
+        frames = [frame for _, frame in outcome.results]
+        rows = pl.concat(frames, how="diagonal", rechunk=True).drop(MEMBER, strict=False)
         if (np.diff(groups) < 0).any():
             order = np.argsort(groups, kind="stable")
             groups, rows = groups[order], rows[order]

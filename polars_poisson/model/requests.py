@@ -20,7 +20,7 @@ from polars_poisson.core.group_axis import PerGroup
 from polars_poisson.data.reader import EVERY_ROLE
 from polars_poisson.data.spec import Spec, families_with_zero
 from polars_poisson.families.base import Family
-from polars_poisson.families.special import count_mean
+from polars_poisson.families.special import TINY, count_mean
 from polars_poisson.inference.covariance.leverage import EXACT_FIT
 from polars_poisson.inference.wald import cutoff
 
@@ -73,8 +73,8 @@ class Prediction:
             spec.require_rate()
         if self.kind == "zero" and "zero" not in spec.family.parts:
             raise UsageError(
-                "type='zero' is the probability of a structural zero, and needs "
-                f"{families_with_zero()}."
+                "type='zero' is the probability of a structural zero, "
+                f"and needs {families_with_zero()}."
             )
         if "exposure" in self.roles(spec):
             spec.check_applies_to_new_rows()
@@ -84,8 +84,8 @@ class Prediction:
             check_conf_level(self.conf_level)
             if spec.formula.parts[0].absorbed:
                 raise UsageError(
-                    "Limits of predictions need the errors of the absorbed effects, which are "
-                    "not computed."
+                    "Limits of predictions need the errors of the absorbed effects, "
+                    "which are not computed."
                 )
         return self
 
@@ -172,7 +172,7 @@ def residuals(
     family: Family, etas: Sequence[Array], y: Array, mean: Array, weight: Array | None
 ) -> tuple[Array, Array]:
     pearson = (y - mean) * np.sqrt(
-        scaled(1 / np.maximum(family.variance(etas, mean), 1e-300), weight)
+        scaled(1 / np.maximum(family.variance(etas, mean), TINY), weight)
     )
     return pearson, np.sign(y - mean) * np.sqrt(
         scaled(np.maximum(family.unit_deviance(y, mean), 0), weight)

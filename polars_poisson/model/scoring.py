@@ -92,11 +92,14 @@ class _Rows:
     def predictors(self) -> tuple[Predictor, ...]:
         """In the layout for many rows, which is also that of a loaded fit."""
         encoding, stacked = self.estimates.encoding, bool(self.estimates.groups)
+        layouts = (
+            design_of(encoding, k, stacked=stacked).layout for k in range(len(encoding.parts))
+        )
+        pairs = zip(self.estimates.solution.predictors, layouts, strict=True)
+        # What is not needed here would be copied for every row of a stack.
         return tuple(
-            replace(
-                p, design=replace(p.design, layout=design_of(encoding, k, stacked=stacked).layout)
-            )
-            for k, p in enumerate(self.estimates.solution.predictors)
+            replace(p, design=replace(p.design, layout=own), active=None, rank=0)
+            for p, own in pairs
         )
 
     def learn_leverage(self, data: FitData | None) -> None:
@@ -226,21 +229,28 @@ class Scorer:
         values = np.empty((len(request.names), frame.height))
         nulls, unseen = Counter[str](), Failures()
         for rows, scores in self._pieces(frame, request):
-            if len(rows) == frame.height:
+            if isinstance(rows, slice):
                 return scores
             values[:, rows] = scores.values
             nulls, unseen = nulls + scores.nulls, unseen + scores.unseen
         return Scores(values, nulls, unseen)
 
-    def _pieces(self, frame: pl.DataFrame, request: Request) -> Iterator[tuple[Array, Scores]]:
+    def _pieces(
+        self, frame: pl.DataFrame, request: Request
+    ) -> Iterator[tuple[Array | slice, Scores]]:
         groups = find_groups(frame, self.model.keys)
-        homes, places = self.model.homes.take(groups, axis=1)
+        homes, places = (own.take(groups) for own in self.model.homes)
+        if len(homes) and homes.min() == homes.max() >= 0:
+            part = self._parts[homes[0]]
+            yield slice(None), part.score(frame, request, places if part.estimates.groups else None)
+            return
         runs = Runs(homes + 1, len(self._parts) + 1)
         for home in np.flatnonzero(runs.sizes[1:]).tolist():
-            part, is_all = self._parts[home], runs.sizes[home + 1] == frame.height
-            rows = np.arange(frame.height) if is_all else runs[home + 1]
-            members = places[rows] if part.estimates.groups else None
-            yield rows, part.score(frame if is_all else frame[rows], request, members)
+            part, rows = self._parts[home], runs[home + 1]
+            yield (
+                rows,
+                part.score(frame[rows], request, places[rows] if part.estimates.groups else None),
+            )
         homeless = np.flatnonzero(homes < 0)
         runs = Runs(groups[homeless] + 1, self.model.keys.height + 1)
         for group in (np.flatnonzero(runs.sizes) - 1).tolist():

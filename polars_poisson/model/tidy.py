@@ -21,7 +21,7 @@ from polars_poisson.inference.wald import Wald, wald_columns
 from polars_poisson.model.messages import messages
 from polars_poisson.model.model import Model
 
-_STATUS = pl.Series([status.name.lower() for status in Status])
+_STATUS = pl.Series("status", [status.name.lower() for status in Status])
 Name = tuple[int, Coefficient]
 
 
@@ -60,13 +60,14 @@ class TidyOptions:
         return shifts
 
 
-def _labels(parts: Sequence[str], names: Sequence[Name]) -> pl.DataFrame:
-    return output(
+def _labels(parts: Sequence[str], names: Sequence[Name]) -> list[pl.Series]:
+    columns: dict[str, Sequence[str | None]] = {
         **({"component": [parts[part] for part, _ in names]} if len(parts) > 1 else {}),
-        term=[name.name for _, name in names],
-        variable=[name.variable for _, name in names],
-        level=[name.level for _, name in names],
-    )
+        "term": [name.name for _, name in names],
+        "variable": [name.variable for _, name in names],
+        "level": [name.level for _, name in names],
+    }
+    return [pl.Series(name, values, pl.String) for name, values in columns.items()]
 
 
 def _with_references(estimates: Estimates) -> tuple[list[Name], Array, Array]:
@@ -113,8 +114,8 @@ def _tidy(estimates: Estimates, data: FitData | None, options: TidyOptions) -> p
         found = Wald(*(np.where(is_reference, np.nan, own[..., columns]) for own in found))
         found.estimate[is_reference] = options.exponentiate
     shown = status < Status.ABSORBED
-    frame = flattened(_labels(estimates.spec.family.parts, names), shown, **found._asdict())
-    return frame.hstack(output(status=_STATUS.gather(status[shown])))
+    labels, words = _labels(estimates.spec.family.parts, names), _STATUS[status[shown]]
+    return flattened(labels, shown, found._asdict(), words)
 
 
 def tidy(model: Model, options: TidyOptions) -> pl.DataFrame:
@@ -122,7 +123,9 @@ def tidy(model: Model, options: TidyOptions) -> pl.DataFrame:
         model.spec.require_rate()
     if not model.fitted:
         nothing = output(**dict.fromkeys(Wald._fields, np.zeros(0)), status=[])
-        return with_keys(model.keys.clear(), _labels(model.spec.family.parts, []).hstack(nothing))
+        return with_keys(
+            model.keys.clear(), pl.DataFrame(_labels(model.spec.family.parts, [])).hstack(nothing)
+        )
     if options.conf_method == "wald":
         return model.table(partial(_tidy, options=options), batched=True)
     model.rows_for("A profile")
@@ -130,27 +133,33 @@ def tidy(model: Model, options: TidyOptions) -> pl.DataFrame:
         return model.table(partial(_tidy, options=options), rows=True)
 
 
+def _glance(estimates: Estimates) -> dict[str, PerGroup]:
+    covariance = estimates.covariance
+    return estimates.statistics._asdict() | {
+        "converged": estimates.statistics.converged != 0,
+        "family": estimates.spec.family.name,
+        "vcov": covariance.vcov.label,
+        "n_clusters": covariance.n_clusters,
+        "message": messages(estimates),
+    }
+
+
 def glance(model: Model) -> pl.DataFrame:
     """A group that failed has only its family and message."""
-    count, fitted = max(model.keys.height, 1), model.fitted
-    numbers = np.full((len(GLANCE), count), np.nan)
-    labels, texts = np.full((2, count), None, object)
-    texts[list(model.failures)] = list(model.failures.values())
-    for members, own in fitted:
-        size = len(own.statistics)
-        numbers[:size, members] = np.reshape(own.statistics, (size, -1))
-        numbers[GLANCE.index("n_clusters"), members] = own.covariance.n_clusters
-        labels[members], texts[members] = own.covariance.vcov.label, messages(own)
-    found: dict[str, object] = dict(zip(GLANCE, numbers, strict=True))
-    found |= {
-        "converged": found["converged"] == np.ones(count),
-        "family": [model.spec.family.name] * count,
+    if not model.by:
+        row = _glance(model.estimates) | dict(model.estimates.extra)
+        return output(**{name: np.asarray(value).item() for name, value in row.items()})
+    failed = {"converged": False, "family": model.spec.family.name, "vcov": None, "message": None}
+    columns = {name: np.full(model.keys.height, failed.get(name, np.nan)) for name in GLANCE}
+    columns["message"][list(model.failures)] = list(model.failures.values())
+    for members, estimates in model.fitted:
+        for name, values in _glance(estimates).items():
+            columns[name][members] = values
+    texts = {
+        name: pl.Series(columns[name].tolist(), dtype=pl.String)
+        for name in ("family", "vcov", "message")
     }
-    found |= {"vcov": labels.tolist(), "message": texts.tolist()}
-    found |= {name: [value] for name, value in ({} if model.by else model.estimates.extra).items()}
-    if model.by:
-        return with_keys(model.keys, output(**found))
-    return output(**{name: np.asarray(values).item() for name, values in found.items()})
+    return with_keys(model.keys, output(**columns | texts))
 
 
 def absorbed_effects(estimates: Estimates) -> pl.DataFrame:

@@ -59,8 +59,8 @@ def _rendered(part: str | pl.DataFrame | Chart) -> dict[str, Any]:
         shown = part[:_MOST_ROWS, :_MOST_COLUMNS]
         rows = summary.cells(shown)
         cut = (
-            f"Showing {shown.height} of {part.height:,} rows and {shown.width} of {part.width:,} "
-            "columns."
+            f"Showing {shown.height} of {part.height:,} rows and "
+            f"{shown.width} of {part.width:,} columns."
         )
         return {
             "header": shown.columns,

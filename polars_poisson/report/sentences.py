@@ -34,9 +34,8 @@ def strongest_effect(estimates: Estimates, ratios: pl.DataFrame) -> list[str]:
     }
     found = [
         (
-            "With interactions, the ratio of a main effect holds where the other variable is at "
-            "its "
-            "reference, or 0."
+            "With interactions, "
+            "the ratio of a main effect holds where the other variable is at its reference, or 0."
         )
     ] * bool(inside)
     clear = ratios.filter(pl.col("variable").is_in(list(plain)), pl.col("p_value") < _LEVEL)
@@ -45,8 +44,8 @@ def strongest_effect(estimates: Estimates, ratios: pl.DataFrame) -> list[str]:
         limits = f"95% limits {number(row['conf_low'], 3)} to {number(row['conf_high'], 3)}"
         if item.is_factor:
             effect = (
-                f"the {rate} where {row['variable']} is {row['level']} is {ratio} times that where "
-                f"it is {item.labels[0]}"
+                f"the {rate} where {row['variable']} is {row['level']} is "
+                f"{ratio} times that where it is {item.labels[0]}"
             )
         else:
             effect = f"each unit of {row['variable']} multiplies the {rate} by {ratio}"
@@ -97,8 +96,8 @@ def term_tests(estimates: Estimates, tests: pl.DataFrame) -> list[str]:
     tests = tests.filter(~pl.col("within")).drop_nulls("p_value")
     if clear := tests.filter(pl.col("p_value") < _LEVEL)["term"].to_list():
         found.append(
-            f"By {_TESTS[tests['test'][0]]} tests at the 5% level, the data show an effect of "
-            f"{_joined(clear)}."
+            f"By {_TESTS[tests['test'][0]]} tests at the 5% level, "
+            f"the data show an effect of {_joined(clear)}."
         )
     if unclear := tests.filter(pl.col("p_value") >= _LEVEL)["term"].to_list():
         found.append(

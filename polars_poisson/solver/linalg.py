@@ -10,6 +10,10 @@ from polars_poisson.core.arrays import Array
 from polars_poisson.core.parallel import single_threaded_blas
 
 _EIGEN_FLOOR = 1e-14
+# Shares of the largest entry below which a pivot, and an entry of a basis, are rounding error.
+_NO_PIVOT, _NO_ENTRY = 1e-9, 1e-11
+# How far from optimal a least-squares solution may be, and the precision asked of its slower twin.
+_OPTIMAL, _BVLS_PRECISION = 1e-12, 1e-14
 
 
 def cholesky(matrix: Array) -> Array | None:
@@ -50,7 +54,7 @@ def remainders(gram: Array, keep: Array) -> Array:
     return combinations
 
 
-def without_noise(vectors: Array, lengths: Array, share: float = 1e-9) -> Array:
+def without_noise(vectors: Array, lengths: Array, share: float = _NO_PIVOT) -> Array:
     """Zero the entries of null vectors that are rounding error, given the columns' lengths."""
     sizes = np.abs(vectors) * lengths
     noise = sizes < share * sizes.max(axis=-1, keepdims=True, initial=0)
@@ -131,12 +135,12 @@ def null_space(rows: Array) -> Array:
         return np.eye(rows.shape[1])
     scaled, scale = _balanced(rows[rows.any(axis=1)])
     upper, order = scipy.linalg.qr(scaled, mode="r", pivoting=True)
-    rank = np.count_nonzero(np.abs(upper.diagonal()) > 1e-9 * abs(upper[0, 0]))
+    rank = np.count_nonzero(np.abs(upper.diagonal()) > _NO_PIVOT * abs(upper[0, 0]))
     basis = np.eye(len(order))[order[rank:]]
     basis[:, order[:rank]] = -scipy.linalg.solve_triangular(
         upper[:rank, :rank], upper[:rank, rank:]
     ).T
-    sparse: Array = np.where(np.abs(basis) > 1e-11, basis, 0.0) / scale
+    sparse: Array = np.where(np.abs(basis) > _NO_ENTRY, basis, 0.0) / scale
     return sparse
 
 
@@ -145,7 +149,9 @@ def nonnegative_least_squares(matrix: Array, target: Array) -> Array:
     with suppress(RuntimeError):
         weights: Array = scipy.optimize.nnls(matrix, target, maxiter=10 * matrix.shape[1])[0]
         slopes = (matrix @ weights - target) @ matrix
-        slack = 1e-12 * (np.abs(target).sum() + weights.sum() + 1)
+        slack = _OPTIMAL * (np.abs(target).sum() + weights.sum() + 1)
         if slopes.min() > -slack and slopes[weights > 0].max(initial=0) < slack:
             return weights
-    return np.asarray(scipy.optimize.lsq_linear(matrix, target, (0, np.inf), "bvls", tol=1e-14).x)
+    return np.asarray(
+        scipy.optimize.lsq_linear(matrix, target, (0, np.inf), "bvls", tol=_BVLS_PRECISION).x
+    )

@@ -20,6 +20,10 @@ ALIAS_TOLERANCE = 1e-11
 # What is left of a null vector on a row, as a share of its largest term on a typical one.
 _NULL_NOISE = 1e-12
 _MAX_REFINEMENTS = 8
+# The rounding of a combination of columns, and of its squared length through the Gram matrix.
+_VECTOR_NOISE, _GRAM_NOISE = 1e-14, 1e-13
+# Among indicators, a squared remainder below the first two is zero, and the last rounds a weight.
+_NO_COUNT, _NO_SHARE, _NEARLY_WHOLE = 1e-6, 1e-12, 1e-7
 
 
 class Rows(NamedTuple):
@@ -90,17 +94,19 @@ def span(source: Source, design: Design, columns: Array, rows: Rows) -> Span:
         left = np.vecdot(combinations @ gram, combinations)
         combinations = design.spread(combinations, columns)
         vectors = design.to_model(combinations)[:, columns]
-        noise[~keep] = np.maximum(noise[~keep], 1e-14 * np.abs(vectors) @ lengths)
+        noise[~keep] = np.maximum(noise[~keep], _VECTOR_NOISE * np.abs(vectors) @ lengths)
         clean = without_noise(vectors, lengths)
         # Indicator columns have a Gram matrix of whole numbers, which needs no second look.
-        counted = ~clean[:, numeric].any(axis=1) & (left < 1e-6 + 1e-12 * own[~keep])
-        unsure = ~counted & (left + 1e-13 * own[~keep] > noise[~keep] ** 2)
+        counted = ~clean[:, numeric].any(axis=1) & (left < _NO_COUNT + _NO_SHARE * own[~keep])
+        unsure = ~counted & (left + _GRAM_NOISE * own[~keep] > noise[~keep] ** 2)
         if not unsure.any() or refinements == _MAX_REFINEMENTS:
             break
         design, refinements = design.deriving(weak[unsure], combinations[unsure]), refinements + 1
         gram = _gram(source, design, rows, columns)[0]
-    is_whole = counted & (np.abs(clean - clean.round()) < 1e-7).all(axis=1)
-    vectors = np.where(is_whole[:, None], clean.round(), without_noise(vectors, lengths, 1e-14))
+    is_whole = counted & (np.abs(clean - clean.round()) < _NEARLY_WHOLE).all(axis=1)
+    vectors = np.where(
+        is_whole[:, None], clean.round(), without_noise(vectors, lengths, _VECTOR_NOISE)
+    )
     largest_terms = (np.abs(vectors) * lengths).max(axis=1) / np.sqrt(max(count, 1))
     null, errors = design.spread(vectors, columns), _NULL_NOISE * largest_terms * ~is_whole
     if errors.any():  # More is left where the columns are ill-conditioned, or only nearly aliased.

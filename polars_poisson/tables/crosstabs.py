@@ -213,8 +213,7 @@ def table(
         if len(levels) > _MAX_WIDTH:
             raise UsageError(
                 f"{column!r} has more than {_MAX_WIDTH:,} levels, too many for a wide table. "
-                "Use "
-                "to_cells."
+                "Use to_cells."
             )
         names = [
             _unique("null", [row, *levels])

@@ -145,8 +145,8 @@ def fisher_test(table: Array) -> tuple[float, bool]:
         return min(_two_by_two(table), 1.0), True
     if table.sum() > _MAX_SIMULATED_TOTAL:
         raise DataError(
-            f"Above 2 x 2, Fisher's test takes at most {_MAX_SIMULATED_TOTAL:,} rows. Use "
-            "method='pearson'."
+            f"Above 2 x 2, Fisher's test takes at most {_MAX_SIMULATED_TOTAL:,} rows. "
+            "Use method='pearson'."
         )
     try:
         return min(_exact(table if len(table) <= table.shape[1] else table.T), 1.0), True

@@ -18,6 +18,8 @@ from polars_poisson.tables.fisher import fisher_test
 
 Method = Literal["pearson", "yates", "lr", "fisher", "mcnemar", "cmh"]
 _MAX_CMH_DF = 4_000
+# A contrast with less than this share of its variance to itself repeats the others.
+_DEPENDENT = 1e-10
 
 
 def _bowker(table: Crosstab) -> tuple[float, int]:
@@ -51,7 +53,7 @@ def _mantel_haenszel(counts: Array) -> tuple[float, int]:
         size, size
     )
     excess = (counts - expected_counts(counts)).sum(axis=0)[1:, 1:].ravel()
-    keep = independent(variance, 1e-10 * variance.diagonal())
+    keep = independent(variance, _DEPENDENT * variance.diagonal())
     solved = solve_symmetric(variance[np.ix_(keep, keep)], excess[keep, None]).values[:, 0]
     return float(excess[keep] @ solved), int(keep.sum())
 

@@ -8,6 +8,9 @@ import numpy as np
 
 from polars_poisson.core.arrays import Array
 
+# The rounding of a few sums, as a share of the largest time.
+_ROUNDING = 4e-15
+
 
 class Scale(NamedTuple):
     """A scale reads the time less each person's `origin`."""
@@ -26,7 +29,7 @@ class Pieces(NamedTuple):
 
 def _slack(entry: Array, leave: Array, scales: Sequence[Scale]) -> float:
     """Times this close are equal: 1950.1 + 40 must meet 1990.1."""
-    return 4e-15 * max(
+    return _ROUNDING * max(
         float(np.abs(x).max(initial=0)) for x in (entry, leave, *(s.origin for s in scales))
     )
 
@@ -52,7 +55,7 @@ def _bands(times: Array, scales: Sequence[Scale], nudge: float) -> list[Array]:
 
 
 def exit_cells(entry: Array, leave: Array, scales: Sequence[Scale], closed: str) -> Array:
-    slack = max(_slack(entry, leave, scales), 1e-300)
+    slack = max(_slack(entry, leave, scales), np.finfo(float).tiny)
     return _cells(_bands(leave, scales, -slack if closed == "right" else slack), scales, len(leave))
 
 

@@ -44,8 +44,8 @@ _TIME_KNOWN = {
 _ORIGIN_KNOWN = replace(
     rules.NOT_NULL,
     advice="If the scale never starts for them, as for people never exposed, keep them: fill in "
-    "any time after their exit with fill_null, and make 0 the first break. Their time is then in "
-    "the band '<0'.",
+    "any time after their exit with fill_null, and make 0 the first break. "
+    "Their time is then in the band '<0'.",
 )
 _EVENTS = (rules.NOT_NULL, *rules.AMOUNT, rules.whole("An event is 0 or 1, or a count."))
 
@@ -107,9 +107,8 @@ class _Bands:
             edges, names = lows * unit, band_labels([number_text(float(point)) for point in points])
         if not (np.isfinite(edges).all() and (np.diff(edges) > 0).all()):
             raise UsageError(
-                f"The breaks of {name!r} must be finite and increasing. Open bands at both "
-                "ends "
-                "are added."
+                f"The breaks of {name!r} must be finite and increasing. "
+                "Open bands at both ends are added."
             )
         return cls(
             name,
@@ -261,8 +260,8 @@ def person_time(
     keys, origin = as_names(by), origin or {}
     if not isinstance(breaks, Mapping) or not set(origin) <= set(breaks):
         raise UsageError(
-            "breaks= maps each time scale to its breaks, and origin= some of those scales to a "
-            "column."
+            "breaks= maps each time scale to its breaks, "
+            "and origin= some of those scales to a column."
         )
     frame = as_frame(data, [*keys, *measure_columns(entry, exit, event, freq, *origin.values())])
     require_columns(keys, schema := schema_of(frame))
@@ -309,8 +308,8 @@ def person_time(
                 check_reached(scale)
         if batch.height > 20 and (batch["<event>"].min(), batch["<event>"].max()) == (1, 2):
             warn(
-                f"{events.name!r} is only 1 or 2, and is summed as a count. For a status, pass "
-                "pl.col(...) == 2."
+                f"{events.name!r} is only 1 or 2, and is summed as a count. "
+                "For a status, pass pl.col(...) == 2."
             )
         return splitter(batch) if aggregate else splitter.labelled(splitter(batch))
 

@@ -90,8 +90,8 @@ def _standard_values(
     )
     if keys.is_duplicated().any():
         raise DataError(
-            f"The standard has the stratum {listing(keys.filter(keys.is_duplicated()).row(0))} "
-            "twice."
+            "The standard has the stratum "
+            f"{listing(keys.filter(keys.is_duplicated()).row(0))} twice."
         )
     if not values.any():
         raise DataError(f"Every {name} of the standard is 0.")
@@ -107,8 +107,7 @@ def _standard_values(
     if name == "weight" and len(extra := np.setdiff1d(np.flatnonzero(values), at)):
         raise DataError(
             f"The data has no rows in the standard's stratum {listing(keys.row(int(extra[0])))}, "
-            "so its rate is "
-            "unknown. Filter the standard to the strata that were observed."
+            "so its rate is unknown. Filter the standard to the strata that were observed."
         )
     return np.where(at < 0, 0.0, np.r_[values, 0.0][at])
 

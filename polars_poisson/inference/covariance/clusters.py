@@ -68,9 +68,8 @@ class Clustered(Sandwich):
             square, count = squared_sums(solution, data, source, own, [sizes[k] for k in own])
             refuse(
                 count < 2,
-                DataError(
-                    f"Clustered errors need two or more clusters, but {listing(ways)} has one."
-                ),
+                DataError,
+                f"Clustered errors need two or more clusters, but {listing(ways)} has one.",
             )
             squares -= (-1) ** len(ways) * as_matrix(count / (count - 1)) * square
             counts.append(count)

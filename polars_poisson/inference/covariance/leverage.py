@@ -18,6 +18,8 @@ from polars_poisson.solver.systems.level_system import Effort, LevelSystem
 EXACT_FIT = 1 - 1e-8
 MAX_SIDE_LEVELS = 3_000
 _MAX_TABLE = 50_000_000
+# A level with less than this share of its weight to itself is fixed by the others.
+_DEPENDENT, _NO_WEIGHT = 1e-10, 1e-200
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def _effects(solution: Solution, dataset: Dataset) -> _Effects | None:
         block = table if isinstance(table, np.ndarray) else table.toarray()
         within[reduced.parts[i], reduced.parts[j]] += block
         within[reduced.parts[j], reduced.parts[i]] += block.T
-    keep = independent(within, 1e-10 * reduced.totals + 1e-200)
+    keep = independent(within, _DEPENDENT * reduced.totals + _NO_WEIGHT)
     covariance = np.zeros_like(within)
     covariance[np.ix_(keep, keep)] = inverse(within[np.ix_(keep, keep)])
     by_lead = means @ covariance

@@ -219,8 +219,8 @@ def read_model(path: FilePath, storage_options: StorageOptions) -> Model:
             isinstance(found, int) and found > saved.VERSION
         )
         raise DataError(
-            f"{name} has format version {found!r:.20}, and this release reads versions 1 to "
-            f"{saved.VERSION}.{newer}"
+            f"{name} has format version {found!r:.20}, "
+            f"and this release reads versions 1 to {saved.VERSION}.{newer}"
         )
     try:
         if checksum(file["model"]) != file["sha256"]:

@@ -37,6 +37,8 @@ _LOOSE, _EARLY, _WATCHFUL, _FINE, _TIGHT = 1 / 30, 1e-3, 1e-6, 1e-7, 1e-10
 _TRUSTED_STEPS = 5
 # Directions come from an iterative solve, and are of unit size.
 _RAY_NOISE = 1e-7
+# What the iterative solves leave in a step, and in a null vector, as shares of the largest entry.
+_STEP_NOISE, _NULL_NOISE = 1e-9, 1e-6
 
 
 def _ray(vector: Array) -> Ray:
@@ -116,7 +118,7 @@ class _AbsorbedSystem:
         """How far a step moves the rows. Moves that mostly lower rows without events are tested."""
         fall, rise = fold(partial(_movement, self.plain, move), self.block.split()).value
         if fall > 0.3 and rise < fall / 100:
-            self.direction = self._separating(move / fall, 10 * rise / fall + 1e-9, rounds=1)
+            self.direction = self._separating(move / fall, 10 * rise / fall + _STEP_NOISE, rounds=1)
         if fall > 0.3 and self.direction is None and self.steps >= 8 and self.steps % 4 == 0:
             # Rows that vanish at very different rates spoil the steps, but not the path so far.
             self.direction = self._separating(position / self.steps, 0, rounds=20)
@@ -313,8 +315,10 @@ def _identified(solution: Solution, everything: Block, system: LevelSystem) -> S
     if directions and not keep.all():
         unit: Weigh = partial(_unit_weights, np.zeros(layout.length))
         spanned = _within(LevelSystem(everything, predictor.design, free, unit, effort), unit).keep
-        felt = null[spanned[~keep]][:, free] * np.sqrt(system.gram.diagonal()[free] + 1e-300)
-        felt = np.abs(felt) > 1e-6 * np.abs(felt).max(axis=1, keepdims=True)
+        felt = null[spanned[~keep]][:, free] * np.sqrt(
+            system.gram.diagonal()[free] + np.finfo(float).tiny
+        )
+        felt = np.abs(felt) > _NULL_NOISE * np.abs(felt).max(axis=1, keepdims=True)
         separated = free[spanned & (felt.any(axis=0) | ~keep)]
     coefficients = predictor.coefficients.copy()
     for column, vector in zip(free[~keep][::-1], null[::-1], strict=True):

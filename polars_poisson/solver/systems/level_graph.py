@@ -11,6 +11,8 @@ from polars_poisson.core.arrays import Array
 from polars_poisson.solver.linalg import independent
 
 _EXACT_RANK_LEVELS = 500
+# A level with less than this share of its links to itself is fixed by the others.
+_DEPENDENT = 1e-9
 
 
 class Connections(NamedTuple):
@@ -72,5 +74,5 @@ def _exact_rank(codes: Sequence[Array], sizes: Sequence[int]) -> int:
     links, own = lead.T @ rest, (rest.T @ rest).toarray()
     means = scipy.sparse.diags_array(1 / np.maximum(lead.sum(axis=0), 1)) @ links
     within = own - (links.T @ means).toarray()
-    rest_rank = independent(within, 1e-9 * own.diagonal()).sum()
+    rest_rank = independent(within, _DEPENDENT * own.diagonal()).sum()
     return int(np.count_nonzero(lead.sum(axis=0)) + rest_rank)

@@ -26,6 +26,8 @@ WITHIN_FLOOR = 1e-11
 # Factors share a constant, so the equations are singular without this.
 _RIDGE = 1e-12
 _QUICK_STEPS, _SPARSE_STEPS, _MAX_STEPS = 25, 600, 20_000
+# The ridge that keeps a preconditioner positive, and the least residual that rounding allows.
+_PRECONDITIONER_RIDGE, _TIGHTEST = 1e-6, 1e-12
 
 
 class Weighed(NamedTuple):
@@ -255,9 +257,9 @@ class Reduced:
         if effort.factorise is None:
             effort.factorise = self._is_narrow()
         if not effort.factorise:
-            diagonal = self.matrix.diagonal() + 1e-6 * self.totals
+            diagonal = self.matrix.diagonal() + _PRECONDITIONER_RIDGE * self.totals
             # A weak link hides a large error behind a small residual.
-            tight = max(tolerance / 100, 1e-12)
+            tight = max(tolerance / 100, _TIGHTEST)
             found, solved = self._gradients(self.matrix.dot, diagonal, right, tight, _SPARSE_STEPS)
             if solved:
                 return found, True
