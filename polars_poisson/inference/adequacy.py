@@ -27,7 +27,7 @@ _MATERIAL_RATIO, RARITY = 1.2, 200
 # Expected squared scores below this mean that every row is fitted exactly.
 _NO_SPREAD = 1e-6
 # So many rows settle the ratio, unless Pearson's statistic hints at something that they missed.
-_ENOUGH_ROWS, _SUSPECT_DISPERSION = 250_000, 1.5
+ENOUGH_ROWS, _SUSPECT_DISPERSION = 250_000, 1.5
 _TOO_SMALL = "The counts are too small for the chi-square: {}. Aggregate with to_cells first."
 
 
@@ -141,9 +141,9 @@ def error_ratio(estimates: Estimates, data: FitData | None) -> PerGroup:
         return found.nobs * np.nan
     if not isinstance(data, Dataset):
         return _error_ratio(estimates, data.rows())
-    ratio = _error_ratio(estimates, data.some_rows(_ENOUGH_ROWS))
+    ratio = _error_ratio(estimates, data.some_rows(ENOUGH_ROWS))
     is_suspect = found.dispersion > _SUSPECT_DISPERSION * found.scale**2
-    if np.isnan(ratio) and is_suspect and data.first_pass.read > _ENOUGH_ROWS:
+    if np.isnan(ratio) and is_suspect and data.first_pass.read > ENOUGH_ROWS:
         return _error_ratio(estimates, data.rows())
     return ratio
 

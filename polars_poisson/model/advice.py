@@ -1,6 +1,7 @@
 """What to do about errors that the data do not bear out. Every remedy suits the fit in hand."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import scipy
@@ -8,8 +9,9 @@ import scipy
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.parallel import single_threaded_blas
+from polars_poisson.data.sources import Partitions
 from polars_poisson.families import FAMILIES
-from polars_poisson.inference.adequacy import RARITY, error_ratio
+from polars_poisson.inference.adequacy import ENOUGH_ROWS, RARITY, error_ratio
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.model.model import Model
 
@@ -20,14 +22,32 @@ _NO_FACTORIALS = 1e-9
 _BY_CHANCE = 0.05
 
 
+def _first_groups(model: Model) -> tuple[Model, int]:
+    """As many as it takes to settle the matter, and their number."""
+    rows = np.zeros(max(model.keys.height, 1))
+    for members, estimates in model.fitted:
+        rows[members] = estimates.statistics.nobs
+    stop = min(int(np.searchsorted(rows.cumsum(), ENOUGH_ROWS)) + 1, len(rows))
+    fitted = [own.below(stop) for own in model.fitted if own.members.min() < stop]
+    return replace(model, fitted=fitted), stop
+
+
 @single_threaded_blas()
 def error_ratios(model: Model) -> Array:
-    """`adequacy.error_ratio` for each group."""
-    ratios = np.full(max(model.keys.height, 1), model.error_ratio)
-    if model.origin and not model.origin.settings.vcov.is_robust:
-        with suppress(DataError, RuntimeError):  # The rows, or their executor, are gone.
-            for members, own in model.visit(error_ratio, rows=True, batched=True).results:
-                ratios[members] = own
+    """`adequacy.error_ratio` for each of the first groups."""
+    origin = model.origin
+    # A summary must not read a cluster's rows into this process.
+    if (
+        not origin
+        or origin.settings.vcov.is_robust
+        or (model.by and isinstance(origin.passes.input, Partitions))
+    ):
+        return np.array([model.error_ratio])
+    first, count = _first_groups(model)
+    ratios = np.full(count, np.nan)
+    with suppress(DataError, RuntimeError):  # The rows, or their executor, are gone.
+        for members, own in first.visit(error_ratio, rows=True, batched=True).results:
+            ratios[members] = own
     return ratios
 
 
@@ -43,10 +63,15 @@ def advice(model: Model, ratios: Array) -> str | None:
         return None
     typical = doubted[np.argsort(ratios[doubted])[len(doubted) // 2]]
     home, at = model.homes[:, typical]
+    among = "the first " if len(ratios) < model.keys.height else ""
+    example, remedy = (
+        listing(model.keys.row(int(typical))),
+        _of_fit(model.fitted[home].alone(at), ratios[typical]),
+    )
     return (
-        f"The data do not bear out the errors of {len(doubted):,} of {len(ratios):,} groups, "
-        f"such as {listing(model.keys.row(int(typical)))}. "
-        f"{_of_fit(model.fitted[home].alone(at), ratios[typical])}"
+        f"The data do not bear out the errors of {len(doubted):,} of {among}{len(ratios):,} "
+        "groups, "
+        f"such as {example}. {remedy}"
     )
 
 

@@ -30,6 +30,10 @@ class Fitted(NamedTuple):
     members: Array
     estimates: Estimates
 
+    def below(self, stop: int) -> "Fitted":
+        """Only the members with lower numbers, of which there must be some."""
+        return taken(self, np.flatnonzero(self.members < stop)) if self.estimates.groups else self
+
     def alone(self, at: int) -> Estimates:
         return self.estimates.alone(at) if self.estimates.groups else self.estimates
 

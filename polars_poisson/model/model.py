@@ -16,6 +16,7 @@ from polars_poisson.data.dataset import Dataset, Passes
 from polars_poisson.data.reader import needed_columns
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.shards import LargeGroup, Shard, shards
+from polars_poisson.data.sources import Partitions, Scan
 from polars_poisson.data.spec import Spec, cluster_columns
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.io.table import Frame
@@ -43,9 +44,14 @@ class Origin:
         return cluster_columns(self.settings.vcov.cluster, self.passes.input.schema)
 
     def shards(self, also: Sequence[str] = ()) -> Iterator[Shard | LargeGroup]:
-        self.passes.verify()
-        names = [*self.cluster_columns, *also]
-        return shards(self.passes.input, self.passes.spec, self.settings.budget, names)
+        """They are read here, so an executor need not outlive the fit."""
+        passes, source = self.passes, self.passes.input
+        if isinstance(source, Partitions):
+            passes = replace(passes, input=Scan(source.frame, source.parts))
+        passes.verify()
+        return shards(
+            passes.input, passes.spec, self.settings.budget, [*self.cluster_columns, *also]
+        )
 
 
 def without_data(verb: str) -> FitError:
@@ -148,8 +154,11 @@ class Model:
         visit = Visit(task, batched, self.origin.settings.budget if self.origin else 0)
         with single_threaded_blas():
             if rows and self.origin:
+                last = max((own.members.max() for own in self.fitted), default=0)
                 for shard in self.origin.shards():
                     visit.with_rows(self.fitted, shard)
+                    if shard.first + shard.keys.height > last:
+                        break
             else:
                 visit.without_rows(self.fitted)
         return visit.outcome

@@ -119,11 +119,13 @@ def test_workers_fit_whole_groups(tmp_path, budget):
             pp.fit(tmp_path, **call, executor=pool, memory_budget=budget),
             pp.fit(data, **call),
         )
-        for name in ("tidy", "glance", "anova", "ratios"):
-            assert_frame_equal(VERBS[name](spread), VERBS[name](local), rel_tol=2e-5, abs_tol=1e-7)
+    for name in ("tidy", "glance", "anova", "ratios"):
+        assert_frame_equal(VERBS[name](spread), VERBS[name](local), rel_tol=2e-5, abs_tol=1e-7)
 
 
 def test_the_summary_of_groups_doubts_errors_only_where_the_data_do():
     with warnings.catch_warnings(action="ignore"):
         assert "Overdispersion" in repr(pp.fit(grouped(5), "wide ~ a + x", exposure="t", by="g"))
         assert "bear out" not in repr(pp.fit(grouped(5), "y ~ a + x", exposure="t", by="g"))
+    many = pl.concat(grouped(5).with_columns(pl.col("g") + GROUPS * k) for k in range(250))
+    assert "of the first 1," in repr(pp.fit(many, "wide ~ a + x", exposure="t", by="g"))
