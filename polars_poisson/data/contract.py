@@ -73,9 +73,12 @@ def _is_by_row(check: "pa.Check", key: str, schema: pl.Schema) -> bool:
     )
     try:
         plan = check._check_fn(pa.PolarsData(rows, key)).slice(1, 1).explain()
+        # A summary, such as the number of rows, has an answer even for none.
+        answers = check._check_fn(pa.PolarsData(pl.LazyFrame(schema=schema), key)).collect()
     except Exception:  # Whatever else it is, it is right on the whole column.
         return False
-    return plan.count("DF [") == 1 and bool(re.search(r"SLICE.*\s+OPAQUE_PYTHON\s+DF ", plan))
+    is_moved = plan.count("DF [") == 1 and re.search(r"SLICE.*\s+OPAQUE_PYTHON\s+DF ", plan)
+    return bool(is_moved and answers.is_empty())
 
 
 def _uncapped(check: "pa.Check") -> "pa.Check":
@@ -85,55 +88,51 @@ def _uncapped(check: "pa.Check") -> "pa.Check":
     return check
 
 
-def _column_clauses(
-    name: str, own: "pa.Column", schema: pl.Schema, *, coerce: bool
-) -> Iterator[_Clause]:
-    import pandera.polars as pa
-
-    def only(
-        *checks: "pa.Check", nullable: bool = True, unique: bool = False
-    ) -> "pa.DataFrameSchema":
-        dtype = own.dtype if coerce else None
-        return pa.DataFrameSchema(
-            {name: pa.Column(dtype, list(checks), nullable=nullable, unique=unique, coerce=coerce)}
-        )
-
-    if coerce:
-        yield _Clause(name, "its type", [name], only(), is_by_row=True)
-    if not own.nullable:
-        yield _Clause(name, "not null", [name], only(nullable=False), is_by_row=True)
-    if own.unique:
-        yield _Clause(name, "unique", [name], only(unique=True), is_by_row=False)
-    for check in own.checks:
-        # A check that the user wrote may look at other columns too.
-        names = [name] if check.statistics or check.element_wise else list(schema)
-        yield _Clause(
-            name,
-            check.error or check.name,
-            names,
-            only(_uncapped(check)),
-            _is_by_row(check, name, schema),
-        )
-
-
 def _clauses(user: "pa.DataFrameSchema", schema: pl.Schema) -> Iterator[_Clause]:
     import pandera.polars as pa
 
-    subject, coerced = user.name or "the table", {}
-    for pattern, own in user.columns.items():
-        for name in schema:
-            if re.search(pattern, name) if own.regex else name == pattern:
-                if coerce := bool(own.coerce or user.coerce):
-                    coerced[name] = pa.Column(own.dtype, coerce=True, nullable=True)
-                yield from _column_clauses(name, own, schema, coerce=coerce)
+    matched = [
+        (name, own)
+        for pattern, own in user.columns.items()
+        for name in schema
+        if (re.search(pattern, name) if own.regex else name == pattern)
+    ]
+    types = {name: own.dtype for name, own in matched if own.coerce or user.coerce}
+
+    def column_for(
+        name: str, *checks: "pa.Check", nullable: bool = True, unique: bool = False
+    ) -> "pa.Column":
+        return pa.Column(
+            types.get(name), list(checks), nullable=nullable, unique=unique, coerce=name in types
+        )
+
+    everything, coerced = list(schema), {name: column_for(name) for name in types}
+    for name, own in matched:
+        for rule, applies, part in (
+            ("its type", name in types, column_for(name)),
+            ("not null", not own.nullable, column_for(name, nullable=False)),
+            ("unique", own.unique, column_for(name, unique=True)),
+        ):
+            if applies:
+                yield _Clause(name, rule, [name], pa.DataFrameSchema({name: part}), not part.unique)
+        for check in own.checks:
+            # A check that the user wrote may look at other columns too.
+            names, others = (
+                ([name], {}) if check.statistics or check.element_wise else (everything, coerced)
+            )
+            only = pa.DataFrameSchema(others | {name: column_for(name, _uncapped(check))})
+            yield _Clause(
+                name, check.error or check.name, names, only, _is_by_row(check, name, schema)
+            )
+    subject = user.name or "the table"
     for check in user.checks:
         only = pa.DataFrameSchema(coerced, checks=[_uncapped(check)])
         yield _Clause(
-            subject, check.error or check.name, list(schema), only, _is_by_row(check, "*", schema)
+            subject, check.error or check.name, everything, only, _is_by_row(check, "*", schema)
         )
     if user.unique:
         yield _Clause(
-            subject, "unique", list(schema), pa.DataFrameSchema(unique=user.unique), is_by_row=False
+            subject, "unique", everything, pa.DataFrameSchema(coerced, unique=user.unique), False
         )
 
 
@@ -160,7 +159,13 @@ def _as_schema(user: UserSchema) -> "pa.DataFrameSchema":
 
 @dataclass(frozen=True)
 class Contract:
+    user: UserSchema
+    schema: pl.Schema
     clauses: Sequence[_Clause]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A model pickles by its name, where the checks that are made of it do not."""
+        return Contract.of, (self.user, self.schema)
 
     @classmethod
     def of(cls, user: UserSchema, schema: pl.Schema) -> "Contract":
@@ -170,7 +175,7 @@ class Contract:
         bare.checks = []
         if error := breach(bare, pl.DataFrame(schema=schema)):
             raise DataError(f"The data breaks the contract: {error}")
-        return cls(list(_clauses(full, schema)))
+        return cls(user, schema, list(_clauses(full, schema)))
 
     @property
     def names(self) -> list[str]:
@@ -187,11 +192,17 @@ class Contract:
         frame = collect(rows.select(map(column, names))) if clauses else pl.DataFrame()
         return sum((own.failures(frame) for own in clauses), Failures())
 
-    def marks(self) -> pl.Expr:
-        """True for the rows of a batch that breaks a rule."""
+    def marks(self, found: list[Failures] | None = None) -> pl.Expr:
+        """True for the rows of a batch that breaks a rule. Its failures are added to `found`.
+
+        Pandera runs queries of its own, which can deadlock a frame's callback, but not a column's.
+        """
 
         def mark(batch: pl.Series) -> pl.Series:
-            return pl.repeat(bool(self.failures(batch.struct.unnest())), len(batch), eager=True)
+            failures = self.failures(batch.struct.unnest())
+            if found is not None:
+                found.append(failures)
+            return pl.repeat(bool(failures), len(batch), eager=True)
 
         if not self.names:
             return pl.lit(False)
@@ -199,14 +210,5 @@ class Contract:
 
     def recounted(self, rows: pl.LazyFrame) -> Failures:
         found: list[Failures] = []
-
-        def note(batch: pl.DataFrame) -> pl.DataFrame:
-            found.append(self.failures(batch))
-            return batch.clear()
-
-        collect(
-            rows.select(map(column, self.names)).map_batches(
-                note, streamable=True, projection_pushdown=False
-            )
-        )
+        collect(rows.select(self.marks(found).sum()))
         return sum(found, Failures())

@@ -27,10 +27,14 @@ SpecFor = Callable[[pl.Schema], Spec]
 Verdict = Callable[[pl.LazyFrame], pl.LazyFrame | bool]
 
 
+def _on_rows(verdict: Verdict, data: "pa.PolarsData") -> pl.LazyFrame | bool:
+    return verdict(data.lazyframe)
+
+
 def _check(name: str, verdict: Verdict) -> "pa.Check":
     import pandera.polars as pa
 
-    return pa.Check(lambda data: verdict(data.lazyframe), name=name, error=name, ignore_na=False)
+    return pa.Check(partial(_on_rows, verdict), name=name, error=name, ignore_na=False)
 
 
 def _columns(checks: Mapping[str, Mapping[str, Verdict]]) -> dict[str, "pa.Column"]:

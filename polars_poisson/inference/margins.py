@@ -26,6 +26,7 @@ from polars_poisson.data.totals import risk_and_events
 from polars_poisson.formula.encoding import Learnt
 from polars_poisson.inference import wald
 from polars_poisson.inference.estimates import Estimates, Status
+from polars_poisson.inference.vanishing import Vanishing
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Solution, free_part
 
@@ -79,7 +80,11 @@ class _LogRates(NamedTuple):
 
 
 def _counterfactual(
-    solution: Solution, slots: Sequence[int], settings: Array, block: Block
+    solution: Solution,
+    slots: Sequence[int],
+    settings: Array,
+    vanishing: Vanishing | None,
+    block: Block,
 ) -> _Counterfactual:
     events, gradients = [], []
     for levels in settings:
@@ -87,6 +92,8 @@ def _counterfactual(
             Products(p.design, _set_levels(block, slots, levels)) for p in solution.predictors
         ]
         etas = [p.extrapolated(x) for p, x in zip(solution.predictors, products, strict=True)]
+        if vanishing and (is_zero := np.isneginf(etas[0])).any():
+            etas[0][is_zero & ~vanishing.is_sure(products[0], block)] = np.nan
         mean = scaled(solution.family.mean(etas, block.exposure), block.mass)
         slopes = zip(products, solution.family.log_mean_slopes(etas), strict=True)
         events.append(total(mean))
@@ -114,10 +121,11 @@ def _log_rates(estimates: Estimates, data: FitData | None, positions: Sequence[i
     )
     values, gradients = np.zeros(1), np.zeros((1, solution.information.shape[-1]))
     if data:
+        source, tried = data.source(), settings[:1] if shifts_suffice else settings
         kernel = partial(
-            _counterfactual, solution, slots, settings[:1] if shifts_suffice else settings
+            _counterfactual, solution, slots, tried, Vanishing.of(solution.count, source)
         )
-        events, gradients, exposure = data.source().reduce(kernel, solution.block_rows)
+        events, gradients, exposure = source.reduce(kernel, solution.block_rows)
         with np.errstate(all="ignore"):
             events = np.where(events > 0, events, np.nan)  # A level without events has no estimate.
             values, gradients = np.log(events / along_rows(exposure)), gradients / events[..., None]

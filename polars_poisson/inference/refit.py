@@ -60,6 +60,28 @@ def recoded(estimates: Estimates, dataset: Dataset, problem: Problem, vcov: Vcov
     return replace(estimates, encoding=dataset.encoding, solution=solution, covariance=errors)
 
 
+def _loss_and_tables(solution: Solution, block: Block) -> tuple[float, Tables]:
+    products, etas = solution.evaluate(block)
+    terms = solution.family.terms(block, etas)
+    return terms.loss, cross_tables(products, terms.curvatures)
+
+
+def rebased(solution: Solution, dataset: Dataset) -> Solution:
+    """With the loss that refits on this dataset have, as that of cells is less than that of rows.
+
+    The information is then that of the final coefficients, too.
+    """
+    if not solution.family.sums_suffice:
+        return solution
+    with np.errstate(all="ignore"):
+        loss, tables = dataset.source().reduce(
+            partial(_loss_and_tables, solution), solution.block_rows
+        )
+    if not solution.count.design.layout.absorbed:
+        solution = replace(solution, information=joint_matrix(solution.predictors, tables))
+    return replace(solution, loss=max(loss, 0.0), deviance=max(loss, 0.0))
+
+
 def _keeping(predictor: Predictor, keep: Array) -> Predictor:
     active = None if predictor.active is None else predictor.active[..., keep]
     rank = (keep if active is None else active).sum(axis=-1)

@@ -1,7 +1,7 @@
 """A task for each group: for the small ones in stacks, and for the rest one by one."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ from polars_poisson.data.shards import LargeGroup, Shard
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.stacks import FitData, ShardRows, can_stack
 from polars_poisson.inference.estimates import Estimates
+from polars_poisson.inference.refit import rebased
 from polars_poisson.model.estimation import Settings, estimate, estimate_stack
 
 T = TypeVar("T")
@@ -155,16 +156,19 @@ class Visit(Generic[T]):
     def _one_by_one(self, fitted: Fitted, places: Array, shard: Shard | LargeGroup | None) -> None:
         def alone(at: int) -> T:
             estimates, group = fitted.alone(at), int(fitted.members[at])
-            return self.task(
-                estimates, rows_again(estimates, shard, group, self.budget) if shard else None
-            )
+            if shard is None:
+                return self.task(estimates, None)
+            return self.task(*with_rows_again(estimates, shard, group, self.budget))
 
         for at in tracked(places.tolist(), "Groups", len(places)):
             self.outcome.single(int(fitted.members[at]), partial(alone, at))
 
 
-def rows_again(
+def with_rows_again(
     estimates: Estimates, shard: Shard | LargeGroup, group: int, budget: float
-) -> Dataset:
+) -> tuple[Estimates, Dataset]:
     source = shard.input(group - shard.first)
-    return prepare(source, estimates.spec, budget, known=estimates.encoding)[0]
+    dataset = prepare(source, estimates.spec, budget, known=estimates.encoding)[0]
+    return replace(
+        estimates, solution=rebased(estimates.solution, dataset), dropped=dataset.dropped
+    ), dataset

@@ -21,7 +21,7 @@ from polars_poisson.data.spec import Spec, cluster_columns
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.io.table import Frame
 from polars_poisson.model.estimation import Settings
-from polars_poisson.model.groups import Fitted, Outcome, Task, Visit, rows_again
+from polars_poisson.model.groups import Fitted, Outcome, Task, Visit, with_rows_again
 
 T = TypeVar("T")
 
@@ -141,11 +141,9 @@ class Model:
         estimates = self.fitted[home].alone(at)
         if not (shard and self.origin):
             return Model.of(estimates).with_recipe(self.recipe)
-        dataset = rows_again(estimates, shard, group, self.origin.settings.budget)
+        estimates, dataset = with_rows_again(estimates, shard, group, self.origin.settings.budget)
         origin = replace(self.origin, passes=dataset.passes)
-        return Model.of(replace(estimates, dropped=dataset.dropped), dataset, origin).with_recipe(
-            self.recipe
-        )
+        return Model.of(estimates, dataset, origin).with_recipe(self.recipe)
 
     def visit(self, task: Task[T], *, rows: bool, batched: bool) -> Outcome[T]:
         """`task` of every group. With `rows` it also gets the group's data, unless that is gone."""

@@ -21,7 +21,7 @@ from polars_poisson.data.reader import EVERY_ROLE
 from polars_poisson.data.spec import Spec, families_with_zero
 from polars_poisson.families.base import Family
 from polars_poisson.families.special import TINY, count_mean
-from polars_poisson.inference.covariance.leverage import EXACT_FIT
+from polars_poisson.inference.covariance.leverage import is_exact_fit
 from polars_poisson.inference.wald import cutoff
 
 
@@ -160,7 +160,7 @@ class Augmentation:
         if linear.spread is not None:
             hat = linear.spread * family.curvature(replace(block, freq=None), etas)
             hat = np.where(np.isfinite(etas[0]), hat, np.nan)
-            hat[np.abs(hat - 1) < 1 - EXACT_FIT] = 1
+            hat[is_exact_fit(hat) & is_exact_fit(2 - hat)] = 1
         left = np.where(hat < 1, 1 - hat, np.nan)
         standard = deviance / (linear.scale * np.sqrt(left))
         cook = (pearson / (left * linear.scale)) ** 2 * hat / linear.rank

@@ -148,11 +148,8 @@ class Products:
 
     def extents(self) -> Array:
         """A bound on the size of each solver column."""
-        sizes, problems = np.ones(self.design.slot_count), tuple(range(self.dense.ndim - 2))
-        high, low = (
-            (self.dense.max(problems), self.dense.min(problems)) if problems else [self.dense] * 2
-        )
-        sizes[self.design.dense_slots] = np.maximum(high.max(-1), -low.min(-1))
+        sizes = np.ones((*self.dense.shape[:-2], self.design.slot_count))
+        sizes[..., self.design.dense_slots] = np.maximum(self.dense.max(-1), -self.dense.min(-1))
         for sheet, scale in zip(self.layout.sheets, self.scales, strict=True):
             if scale is not None:
                 sizes[sheet.columns] = np.abs(floats(scale)).max()

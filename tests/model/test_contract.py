@@ -1,6 +1,9 @@
 import os
+import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pandera.polars as pa
@@ -8,6 +11,7 @@ import polars as pl
 import pytest
 
 import polars_poisson as pp
+from polars_poisson.data.contract import Contract
 
 pytestmark = pytest.mark.filterwarnings("ignore::polars_poisson.PoissonWarning")
 ROWS = 1_200_000  # More than one batch of a scan.
@@ -151,3 +155,32 @@ for verb, argument in ((data.lazy().poisson.fit, "y ~ x"), (data.xtab.to_cells, 
     )
     expected = "[('y', 'less_than(5)', 2, ['9']), ('x', 'not null', 1, ['null'])]\n"
     assert done.stdout == expected * 2, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("rule", "holds"),
+    [(pl.len() <= 150, False), (pl.len() >= 150, True), (pl.col("id").first() == 0, True)],
+)
+def test_summaries_are_checked_on_the_whole_table(rule, holds):
+    contract = pa.DataFrameSchema(checks=[pa.Check(lambda data: data.lazyframe.select(rule))])
+    with ThreadPoolExecutor(2) as pool, nullcontext() if holds else pytest.raises(pp.DataError):
+        pp.fit(list(policies(200).iter_slices(100)), "y ~ k", contract=contract, executor=pool)
+
+
+def test_coercion_reaches_rules_on_several_columns():
+    data = pl.DataFrame({"y": [1, 2], "id": ["1", "01"]})
+    above = pa.Check(lambda rows: rows.lazyframe.select(pl.col("y") >= pl.col("id")))
+    columns = {"id": pa.Column(int, coerce=True), "y": pa.Column(int, above)}
+    assert pp.fit(data, "y ~ 1", contract=pa.DataFrameSchema(columns)).glance()["nobs"][0] == 2
+    with pytest.raises(pp.DataError, match="unique"):
+        pp.fit(data, "y ~ 1", contract=pa.DataFrameSchema(columns, unique=["id"]))
+
+
+@pytest.mark.parametrize(
+    "user", [Policy, pp.schema("y ~ k", exposure="age")], ids=["model", "ours"]
+)
+def test_contracts_pickle_for_workers(user):
+    data = policies(20).with_columns(-pl.col("age"))
+    assert pickle.loads(pickle.dumps(Contract.of(user, data.schema))).whole_failures(
+        data.with_columns(pl.col("id") * 0).lazy()
+    )

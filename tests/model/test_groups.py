@@ -3,6 +3,7 @@
 import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -129,3 +130,40 @@ def test_the_summary_of_groups_doubts_errors_only_where_the_data_do():
         assert "bear out" not in repr(pp.fit(grouped(5), "y ~ a + x", exposure="t", by="g"))
     many = pl.concat(grouped(5).with_columns(pl.col("g") + GROUPS * k) for k in range(250))
     assert "of the first 1," in repr(pp.fit(many, "wide ~ a + x", exposure="t", by="g"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sparse_groups_that_are_refitted_on_their_cells(seed):
+    rng = np.random.default_rng(seed)
+    levels = {name: rng.choice(list("pqr"), 300) for name in "ab"}
+    data = pl.DataFrame({"g": np.arange(300) % 15, **levels, "y": rng.poisson(0.5, 300)})
+    for formula in ("y ~ a * b", "y ~ a + b"):
+        together = pp.fit(data, formula, by="g")
+        for verb in (VERBS["anova"], VERBS["rates"], VERBS["ratios"], lambda fit: fit.augment()):
+            result = verb(together)
+            for g in range(15):
+                expected = verb(pp.fit(data.filter(g=g), formula)).drop("g", strict=False)
+                assert_frame_equal(result.filter(g=g).drop("g"), expected, abs_tol=1e-6)
+    profiles = (
+        fit.tidy(conf_method="profile")
+        for fit in (together.group(0), pp.fit(data.filter(g=0), formula))
+    )
+    assert_frame_equal(*profiles, abs_tol=1e-6)
+
+
+@pytest.mark.parametrize("by", [None, "g"])
+def test_a_rate_is_null_if_only_one_of_many_limits_gives_it(by):
+    data = pl.DataFrame({"g": 0, "y": [27, 0, 0], "a": list("pss"), "b": list("wwv")})
+    assert pp.fit(data, "y ~ a + b", by=by).adjusted_rates("a")["rate"].to_list() == [None, None]
+    # Now a row of the data shows that `v` vanishes beside `p`.
+    more = pl.concat([data, data[2].with_columns(a=pl.lit("p"))])
+    assert pp.fit(more, "y ~ a + b", by=by).adjusted_rates("a")["rate"][0] == pytest.approx(13.5)
+
+
+def test_a_first_format_group_without_the_shared_reference_keeps_its_limits():
+    data = pl.DataFrame({"g": [2], "a": ["q"]})
+    loaded = pp.load(Path(__file__).parents[1] / "fixtures/models_v1/group_without_reference.json")
+    margin = np.exp(1.959963985 / np.sqrt(210))  # Of 210 events in two rows.
+    assert loaded.predict(data, conf_level=0.95).row(0)[2:] == pytest.approx(
+        (105, 105 / margin, 105 * margin)
+    )

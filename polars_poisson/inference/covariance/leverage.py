@@ -14,12 +14,16 @@ from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.absorbed import gather, row_weights
 from polars_poisson.solver.systems.level_system import Effort, LevelSystem
 
-# Above this a row counts as fitted exactly.
-EXACT_FIT = 1 - 1e-8
+# A row with a leverage this near to 1 is fitted exactly. A stack's information is less precise.
+_EXACT, _EXACT_IN_STACK = 1e-8, 1e-6
 MAX_SIDE_LEVELS = 3_000
 _MAX_TABLE = 50_000_000
 # A level with less than this share of its weight to itself is fixed by the others.
 _DEPENDENT, _NO_WEIGHT = 1e-10, 1e-200
+
+
+def is_exact_fit(hat: Array) -> Array:
+    return np.asarray(hat > 1 - (_EXACT if hat.ndim == 1 else _EXACT_IN_STACK))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from polars_poisson.core.errors import FitError, UsageError
 from polars_poisson.data.stacks import FitData
 from polars_poisson.families.base import Family
 from polars_poisson.inference.covariance.base import Covariance, Vcov, as_matrix
-from polars_poisson.inference.covariance.leverage import EXACT_FIT, MAX_SIDE_LEVELS, Leverage
+from polars_poisson.inference.covariance.leverage import MAX_SIDE_LEVELS, Leverage, is_exact_fit
 from polars_poisson.inference.statistics import Statistics
 from polars_poisson.solver.linalg import symmetric
 from polars_poisson.solver.solution import Solution
@@ -77,7 +77,7 @@ class Sandwich(Vcov):
         if leverage:
             curvature = solution.family.curvature(single, etas)
             hat = leverage(products[0]) * curvature
-            if (is_exact := hat > EXACT_FIT).any():
+            if (is_exact := is_exact_fit(hat)).any():
                 exact, hat = cross_tables(products, [curvature * is_exact]), hat * ~is_exact
             times = scaled((1 / (1 - hat)) ** self.leverage_power, times)
         pairs = combinations_with_replacement(solution.family.scores(single, etas), 2)

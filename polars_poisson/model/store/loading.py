@@ -33,7 +33,7 @@ from polars_poisson.model.store.migration import upgraded
 from polars_poisson.model.store.saving import checksum
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.products import Ray
-from polars_poisson.solver.solution import Predictor, Solution
+from polars_poisson.solver.solution import Predictor, Solution, within_active
 
 Shape = tuple[int, ...]
 _MALFORMED = (
@@ -108,9 +108,11 @@ def _covariance(own: saved.SavedCovariance, solution: Solution, found: Statistic
     return Covariance(
         vcov=vcov,
         bread=solution.bread,
-        matrix=own.matrix.reshape(shape),
+        matrix=within_active(solution.predictors, own.matrix.reshape(shape)),
         noise=None if own.noise is None else own.noise.reshape(shape[:-2]),
-        exact=None if own.exact is None else own.exact.reshape(shape),
+        exact=None
+        if own.exact is None
+        else within_active(solution.predictors, own.exact.reshape(shape)),
         cluster_counts=None if counts is None else counts.reshape(*shape[:-2], len(own.cluster)),
     )
 

@@ -123,11 +123,7 @@ class DenseSystem:
         )
         sums = source.reduce(kernel, predictors[0].design.block_rows)
         if sums.extents:
-            sizes = (
-                np.broadcast_to(own.value, p.aliased.shape)
-                for own, p in zip(sums.extents, predictors, strict=True)
-            )
-            self.extents = free_part(predictors, list(sizes))
+            self.extents = free_part(predictors, [own.value for own in sums.extents])
         information = joint_matrix(predictors, sums.tables) if sums.tables else None
         return Sums(
             sums.loss, sums.pearson, sums.weight, free_part(predictors, sums.scores), information
