@@ -37,7 +37,7 @@ class Block:
     count: Array | None = None
     square: Array | None = None
     risk: Array | None = None
-    # A stack is read so often that it keeps its model columns, by layout.
+    # A stack is read so often that it keeps its model columns, and their extents, by layout.
     columns: dict[object, Array] | None = None
 
     per_group = ("codes", "values", *_MEASURES, "columns")

@@ -33,7 +33,7 @@ from polars_poisson.formula.encoding import Encoding
 
 # Past these a group is as quick to fit by itself, with factors kept as codes.
 _MAX_WIDTH, _MAX_VALUES = 64, 100_000
-_CHUNK_VALUES = 800_000
+_CHUNK_VALUES = 1_200_000
 
 
 def can_stack(spec: Spec) -> bool:

@@ -81,7 +81,7 @@ def _merged(stacks: Sequence[tuple[Array, Estimates]]) -> list[tuple[Array, Esti
     alike: dict[object, list[tuple[Array, Estimates]]] = {}
     for stack in stacks:
         alike.setdefault(_form(stack[1]), []).append(stack)
-    return list(map(joined, alike.values()))
+    return [taken(stack, np.argsort(stack[0])) for stack in map(joined, alike.values())]
 
 
 def fit_shard(

@@ -148,8 +148,14 @@ class Products:
 
     def extents(self) -> Array:
         """A bound on the size of each solver column."""
+        kept, key = (
+            {} if self.block.columns is None else self.block.columns,
+            (self.layout, "extents"),
+        )
+        if key not in kept:
+            kept[key] = np.maximum(self.dense.max(-1), -self.dense.min(-1))
         sizes = np.ones((*self.dense.shape[:-2], self.design.slot_count))
-        sizes[..., self.design.dense_slots] = np.maximum(self.dense.max(-1), -self.dense.min(-1))
+        sizes[..., self.design.dense_slots] = kept[key]
         for sheet, scale in zip(self.layout.sheets, self.scales, strict=True):
             if scale is not None:
                 sizes[sheet.columns] = np.abs(floats(scale)).max()
