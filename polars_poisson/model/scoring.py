@@ -102,9 +102,6 @@ class _Rows:
             for p, own in pairs
         )
 
-    def learn_leverage(self, data: FitData | None) -> None:
-        self.leverage = Leverage.of(self.estimates.solution, self.predictors[0], data)
-
     @cached_property
     def _forms(self) -> list[Form]:
         count, covariance = self.predictors[0], self.estimates.covariance
@@ -201,6 +198,10 @@ class _Rows:
         return Scores(_placed(values, kept), dropped, report)
 
 
+def _leverage(estimates: Estimates, data: FitData | None) -> Leverage | None:
+    return Leverage.of(estimates.solution, _Rows(estimates).predictors[0], data)
+
+
 class Scorer:
     """Scores each row by the model of its group."""
 
@@ -214,13 +215,11 @@ class Scorer:
         if self._knows_leverage:
             return
         if self.spec.formula.parts[0].absorbed:
-            parts = {own.estimates: own for own in self._parts}
-            self.model.visit(
-                lambda own, data: parts[own].learn_leverage(data), rows=True, batched=False
-            )
+            for members, own in self.model.visit(_leverage, rows=True, batched=False).results:
+                self._parts[self.model.homes[0, members[0]]].leverage = own
         else:
             for part in self._parts:
-                part.learn_leverage(None)
+                part.leverage = _leverage(part.estimates, None)
         self._knows_leverage = True
 
     def score(self, frame: pl.DataFrame, request: Request) -> Scores:
