@@ -9,7 +9,6 @@ import scipy
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.parallel import single_threaded_blas
-from polars_poisson.data.sources import Partitions
 from polars_poisson.families import FAMILIES
 from polars_poisson.inference.adequacy import ENOUGH_ROWS, RARITY, error_ratio
 from polars_poisson.inference.estimates import Estimates
@@ -24,7 +23,7 @@ _BY_CHANCE = 0.05
 
 def _first_groups(model: Model) -> tuple[Model, int]:
     """As many as it takes to settle the matter, and their number."""
-    rows = np.zeros(max(model.keys.height, 1))
+    rows = np.zeros(model.n_groups)
     for members, estimates in model.fitted:
         rows[members] = estimates.statistics.nobs
     stop = min(int(np.searchsorted(rows.cumsum(), ENOUGH_ROWS)) + 1, len(rows))
@@ -37,11 +36,7 @@ def error_ratios(model: Model) -> Array:
     """`adequacy.error_ratio` for each of the first groups."""
     origin = model.origin
     # A summary must not read a cluster's rows into this process.
-    if (
-        not origin
-        or origin.settings.vcov.is_robust
-        or (model.by and isinstance(origin.passes.input, Partitions))
-    ):
+    if not origin or origin.settings.vcov.is_robust or origin.was_distributed:
         return np.array([model.error_ratio])
     first, count = _first_groups(model)
     ratios = np.full(count, np.nan)
@@ -70,8 +65,7 @@ def advice(model: Model, ratios: Array) -> str | None:
     )
     return (
         f"The data do not bear out the errors of {len(doubted):,} of {among}{len(ratios):,} "
-        "groups, "
-        f"such as {example}. {remedy}"
+        f"groups, such as {example}. {remedy}"
     )
 
 

@@ -55,7 +55,9 @@ def _fit_groups(origin: Origin, only: Collection[int] | None = None) -> Model:
     done = over_shards(origin.passes.input, spec, settings.budget, task, origin.cluster_columns)
     fitted = [Fitted(*result) for _, outcome in done for result in outcome.results]
     failures = {group: str(error) for _, own in done for group, error in own.errors.items()}
-    return Model(spec, fitted, pl.concat(keys for keys, _ in done), failures, origin)
+    return Model(
+        spec, fitted, pl.concat(keys for keys, _ in done), failures, origin.without_executor()
+    )
 
 
 def _warned_of_groups(model: Model) -> Model:

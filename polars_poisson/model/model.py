@@ -33,6 +33,7 @@ class Origin:
     passes: Passes
     settings: Settings
     is_lazy: bool
+    was_distributed: bool = False
 
     @property
     def frame(self) -> Frame:
@@ -43,19 +44,17 @@ class Origin:
     def cluster_columns(self) -> tuple[str, ...]:
         return cluster_columns(self.settings.vcov.cluster, self.passes.input.schema)
 
+    def without_executor(self) -> "Origin":
+        """The same rows, read in this process."""
+        if not isinstance(source := self.passes.input, Partitions):
+            return self
+        passes = replace(self.passes, input=Scan(source.frame, source.parts))
+        return replace(self, passes=passes, was_distributed=True)
+
     def shards(self, also: Sequence[str] = ()) -> Iterator[Shard | LargeGroup]:
-        """They are read here, so an executor need not outlive the fit."""
-        passes, source = self.passes, self.passes.input
-        if isinstance(source, Partitions):
-            passes = replace(passes, input=Scan(source.frame, source.parts))
-        passes.verify()
-        return shards(
-            passes.input, passes.spec, self.settings.budget, [*self.cluster_columns, *also]
-        )
-
-
-def without_data(verb: str) -> FitError:
-    return FitError(f"{verb} needs the rows, and a loaded fit has none. Fit the model again.")
+        self.passes.verify()
+        names = [*self.cluster_columns, *also]
+        return shards(self.passes.input, self.passes.spec, self.settings.budget, names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +95,10 @@ class Model:
     def by(self) -> tuple[str, ...]:
         return tuple(self.keys.columns)
 
+    @property
+    def n_groups(self) -> int:
+        return self.keys.height if self.by else 1
+
     def require_single(self) -> None:
         if self.by:
             raise FitError("This describes one model. Pick a group first, with .group(key).")
@@ -107,7 +110,9 @@ class Model:
 
     def rows_for(self, verb: str) -> Origin:
         if self.origin is None:
-            raise without_data(verb)
+            raise FitError(
+                f"{verb} needs the rows, and a loaded fit has none. Fit the model again."
+            )
         return self.origin
 
     def with_recipe(self, recipe: Recipe) -> "Model":
@@ -117,7 +122,7 @@ class Model:
     @cached_property
     def homes(self) -> Array:
         """Per group its place in `fitted`, or -1, and its place there. The last is for no group."""
-        homes = np.full((2, max(self.keys.height, 1) + 1), -1)
+        homes = np.full((2, self.n_groups + 1), -1)
         for number, own in enumerate(self.fitted):
             homes[0, own.members], homes[1, own.members] = number, np.arange(len(own.members))
         return homes

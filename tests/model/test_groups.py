@@ -120,8 +120,9 @@ def test_workers_fit_whole_groups(tmp_path, budget):
             pp.fit(tmp_path, **call, executor=pool, memory_budget=budget),
             pp.fit(data, **call),
         )
-    for name in ("tidy", "glance", "anova", "ratios"):
+    for name in ("tidy", "glance", "anova", "ratios", "other errors"):
         assert_frame_equal(VERBS[name](spread), VERBS[name](local), rel_tol=2e-5, abs_tol=1e-7)
+    assert_frame_equal(spread.augment().collect(), local.augment(), rel_tol=2e-5, abs_tol=1e-7)
 
 
 def test_the_summary_of_groups_doubts_errors_only_where_the_data_do():
