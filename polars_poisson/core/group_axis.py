@@ -50,7 +50,7 @@ def _mapped(function: Callable[..., Array], *values: Any) -> Any:
         return function(*values)
     if (names := getattr(first, "per_group", None)) is not None:
         fields = {name: _mapped(function, *(getattr(v, name) for v in values)) for name in names}
-        return first._replace(**fields) if isinstance(first, tuple) else replace(first, **fields)  # type: ignore[attr-defined]
+        return replace(first, **fields)
     if isinstance(first, dict):
         return {key: _mapped(function, *(value[key] for value in values)) for key in first}
     if isinstance(first, tuple | list):

@@ -19,15 +19,15 @@ from polars_poisson.formula.encoding import Encoding
 from polars_poisson.formula.terms import Part
 from polars_poisson.inference.estimates import Estimates, Status, design_of
 from polars_poisson.inference.refit import score_statistic
-from polars_poisson.inference.same_rows import check_same_rows
+from polars_poisson.inference.same_rows import SAME_TOTAL, check_same_rows
 from polars_poisson.inference.term_tests import choose_test, tested
 from polars_poisson.inference.wald import wald_statistic
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.linalg import null_space
 from polars_poisson.solver.systems.absorbed import dependent_columns
 
-# Sums that differ by less, and a score statistic below this, are rounding error.
-_SAME_SUM, _NO_SCORE = 1e-10, 1e-6
+# A score statistic below this is rounding error.
+_NO_SCORE = 1e-6
 
 
 class Candidate(NamedTuple):
@@ -85,7 +85,7 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
     inner, outer = small.estimates, large.estimates
     own, other = small.dataset.first_pass.totals, large.dataset.first_pass.totals
     if not np.allclose(
-        (own.exposure, own.y_log_exposure), (other.exposure, other.y_log_exposure), rtol=_SAME_SUM
+        (own.exposure, own.y_log_exposure), (other.exposure, other.y_log_exposure), rtol=SAME_TOTAL
     ):
         raise FitError("The fits are not nested: their exposures or offsets differ.")
     joint = _joint_encoding(inner.encoding, outer.encoding)

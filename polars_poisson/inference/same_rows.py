@@ -21,7 +21,7 @@ _MOST_OTHER_COLUMNS = 4
 _PHASE_STEP = 0x9E3779B97F4A7C15
 _ROUNDING = 1e-11
 # Totals of the same rows differ by less than this, in whatever order they are summed.
-_SAME_TOTAL = 1e-10
+SAME_TOTAL = 1e-10
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _shared_columns(first: Passes, second: Passes) -> tuple[list[str], list[str]
 def _check_totals(fits: Sequence[tuple[str, Passes]]) -> None:
     totals = [passes.first_pass.totals for _, passes in fits]
     sums = [(own.nobs, own.events, own.y_log_y, own.saturated) for own in totals]
-    if not np.allclose(sums[0], sums[1], rtol=_SAME_TOTAL, atol=0):
+    if not np.allclose(sums[0], sums[1], rtol=SAME_TOTAL, atol=0):
         raise _refusal(fits, "their counts or weights differ")
 
 

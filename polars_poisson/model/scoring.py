@@ -169,7 +169,8 @@ class _Rows:
         failures.raise_if_any()
         if batch is None:
             return Scores(np.full((len(request.names), frame.height), np.nan), dropped, Failures())
-        at = members if members is None or kept is None else members[kept]
+        at = members if self.estimates.groups else None
+        at = at if at is None or kept is None else at[kept]
         block, unseen, report = encode_known(self.estimates.encoding, batch, at)
         values = np.empty((len(request.names), len(block)))
         is_open, has_no_estimate = np.empty((2, len(block)), bool)
@@ -225,31 +226,24 @@ class Scorer:
     def score(self, frame: pl.DataFrame, request: Request) -> Scores:
         if not self.keys:
             return self._parts[0].score(frame, request)
+        groups = find_groups(frame, self.model.keys)
+        homes, places = (own.take(groups) for own in self.model.homes)
+        if len(homes) and homes.min() == homes.max() >= 0:
+            return self._parts[int(homes[0])].score(frame, request, places)
         values = np.empty((len(request.names), frame.height))
         nulls, unseen = Counter[str](), Failures()
-        for rows, scores in self._pieces(frame, request):
-            if isinstance(rows, slice):
-                return scores
+        for rows, scores in self._pieces(frame, request, groups, homes, places):
             values[:, rows] = scores.values
             nulls, unseen = nulls + scores.nulls, unseen + scores.unseen
         return Scores(values, nulls, unseen)
 
     def _pieces(
-        self, frame: pl.DataFrame, request: Request
-    ) -> Iterator[tuple[Array | slice, Scores]]:
-        groups = find_groups(frame, self.model.keys)
-        homes, places = (own.take(groups) for own in self.model.homes)
-        if len(homes) and homes.min() == homes.max() >= 0:
-            part = self._parts[homes[0]]
-            yield slice(None), part.score(frame, request, places if part.estimates.groups else None)
-            return
+        self, frame: pl.DataFrame, request: Request, groups: Array, homes: Array, places: Array
+    ) -> Iterator[tuple[Array, Scores]]:
         runs = Runs(homes + 1, len(self._parts) + 1)
         for home in np.flatnonzero(runs.sizes[1:]).tolist():
-            part, rows = self._parts[home], runs[home + 1]
-            yield (
-                rows,
-                part.score(frame[rows], request, places[rows] if part.estimates.groups else None),
-            )
+            rows = runs[home + 1]
+            yield rows, self._parts[home].score(frame[rows], request, places[rows])
         homeless = np.flatnonzero(homes < 0)
         runs = Runs(groups[homeless] + 1, self.model.keys.height + 1)
         for group in (np.flatnonzero(runs.sizes) - 1).tolist():

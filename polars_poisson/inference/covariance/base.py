@@ -1,7 +1,7 @@
 """A covariance, and what every kind of covariance is asked."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -63,7 +63,7 @@ class Covariance:
     matrix: Array
     noise: PerGroup = None
     exact: Array | None = None
-    cluster_counts: Array | None = field(default=None)
+    cluster_counts: Array | None = None
 
     per_group = ("bread", "matrix", "noise", "exact", "cluster_counts")
 
