@@ -55,10 +55,8 @@ def anova(*fits: Fit, test: Test | None = None) -> pl.DataFrame:
         return _tested(models, test)
     if not all(first.keys.equals(other.keys) for other in others):
         raise FitError("The fits are not on the same rows: their groups differ.")
-    outcome, members = (
-        Outcome[pl.DataFrame](),
-        zip(*(model.groups() for model in models), strict=True),
-    )
+    outcome = Outcome[pl.DataFrame]()
+    members = zip(*(model.groups() for model in models), strict=True)
     for group, own in tracked(enumerate(members), "Groups", first.keys.height):
         if all(own):
             outcome.single(group, partial(_tested, own, test))

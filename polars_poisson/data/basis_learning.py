@@ -58,10 +58,8 @@ def learn_stacked_basis(variable: Variable, batch: Batch) -> Basis:
     """A basis for each group of a padded batch."""
     x, counts = floats(batch.number(variable.source.text)), batch.block.multiplicity
     order = x.argsort(axis=-1)
-    x, ends = (
-        np.take_along_axis(x, order, -1),
-        np.take_along_axis(counts, order, -1).cumsum(axis=-1),
-    )
+    x = np.take_along_axis(x, order, -1)
+    ends = np.take_along_axis(counts, order, -1).cumsum(axis=-1)
     leave_alone(np.count_nonzero(np.diff(x), axis=-1) < variable.degree)
     if variable.kind != "ns":
         return _polynomial(variable, ends[:, -1], lambda kernel: kernel(batch))

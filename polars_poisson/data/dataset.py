@@ -71,10 +71,8 @@ class Passes:
     @single_threaded_blas()
     def fold(self, kernel: Callable[[Batch], T]) -> T:
         own, schema = self.spec.formula.variables, self.input.schema
-        reader, first = (
-            Reader(self.spec.with_variables(own + self.extra), schema),
-            self.first_pass.imprint,
-        )
+        reader = Reader(self.spec.with_variables(own + self.extra), schema)
+        first = self.first_pass.imprint
         plain = Reader(self.spec, schema)
         shape = None if first is None else (len(plain.factors), len(plain.numbers))
         checked = partial(_checked_batch, reader, self.spec, shape, kernel)

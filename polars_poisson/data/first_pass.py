@@ -143,10 +143,8 @@ def first_pass(
     source: Input, specs: Sequence[Spec], budget: float | None, contract: Contract | None = None
 ) -> list[FirstPass]:
     """One pass for all the specs, which share the budget. Without one, no rows are kept."""
-    readers, resident = (
-        [Reader(spec, source.schema) for spec in specs],
-        isinstance(source, InMemory),
-    )
+    readers = [Reader(spec, source.schema) for spec in specs]
+    resident = isinstance(source, InMemory)
     kernels: list[Kernel] = []
     for spec, reader in zip(specs, readers, strict=True):
         empty = (

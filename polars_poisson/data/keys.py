@@ -36,10 +36,8 @@ def group_ids(frame: pl.DataFrame, keys: Sequence[str]) -> tuple[Array, int]:
     ids, count = None, 1
     for key in keys:
         ranks, size = _ranks(unnamed(frame.get_column(key)))
-        ids, count = (
-            ranks if ids is None else joint_codes([ranks, ids], [size, count]),
-            count * size,
-        )
+        ids = ranks if ids is None else joint_codes([ranks, ids], [size, count])
+        count = count * size
         if count > 2 * len(ids) + 1_000:
             distinct, ids = np.unique(ids, return_inverse=True)
             count = len(distinct)

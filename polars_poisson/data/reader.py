@@ -105,9 +105,7 @@ class Reader:
         self.offsets: list[str] = []
         if "y" in roles:
             self._add(
-                "y",
-                formula.response,
-                rules.COUNT if spec.family.whole_counts else rules.AMOUNT,
+                "y", formula.response, rules.COUNT if spec.family.whole_counts else rules.AMOUNT
             )
         limits = {"exposure": rules.EXPOSURE, "weights": rules.AMOUNT, "freq": rules.FREQUENCY}
         for role, measure in spec.measures.items():
@@ -119,10 +117,8 @@ class Reader:
         for node in formula.offsets if "offset" in roles else ():
             self.offsets.append(self._add(None, node, rules.OFFSET))
         for variable in formula.variables:
-            known, key = (
-                self.factors if variable.reads_levels else self.numbers,
-                variable.source.text,
-            )
+            known = self.factors if variable.reads_levels else self.numbers
+            key = variable.source.text
             if key not in known:
                 known[key] = self._add(
                     None, variable.source, (rules.FINITE,), variable.reads_levels

@@ -183,11 +183,9 @@ class Partitions(_Watched):
     def __init__(self, table: Table, executor: Executor) -> None:
         _check_workers(executor)
         super().__init__(table.parts, left_out_text(table.left_out))
-        self.executor, self.frame, self.schema = (
-            executor,
-            table.frame.lazy(),
-            schema_of(table.frame),
-        )
+        self.executor = executor
+        self.frame = table.frame.lazy()
+        self.schema = schema_of(table.frame)
 
     def submitted(self, task: Callable[[S], T], items: Sequence[S]) -> Iterator[T]:
         """`task` of every item, in order, with a bounded number of results waiting."""

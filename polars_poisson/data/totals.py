@@ -53,10 +53,8 @@ def row_totals(whole: bool, block: Block) -> Totals:
     if block.exposure is None:
         exposure, y_log_exposure = y.shape[-1] if mass is None else total(mass), 0.0
     else:
-        exposure, y_log_exposure = (
-            total(block.exposure, mass),
-            total(np.log(block.exposure), events),
-        )
+        exposure = total(block.exposure, mass)
+        y_log_exposure = total(np.log(block.exposure), events)
     return Totals(
         nobs=y.shape[-1] if block.freq is None else total(block.freq),
         zeros=y.shape[-1] - np.count_nonzero(block.y, axis=-1 if y.ndim > 1 else None),

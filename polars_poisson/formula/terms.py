@@ -10,13 +10,7 @@ import polars as pl
 
 from polars_poisson.core.blocks import Coding
 from polars_poisson.core.levels import is_text
-from polars_poisson.formula.compiler import (
-    Compiler,
-    Schema,
-    arguments,
-    constant,
-    increasing,
-)
+from polars_poisson.formula.compiler import Compiler, Schema, arguments, constant, increasing
 from polars_poisson.formula.syntax import Node, parse_expression, parse_formula
 
 MAX_TERMS = 5_000

@@ -178,10 +178,8 @@ def adjusted_rates(
             "Use rate_ratios()."
         )
     item = estimates.encoding.learnt[position := _position(estimates, factor)]
-    (log_rates, gradients), seen = (
-        _log_rates(estimates, data, [position]),
-        _seen(estimates, position),
-    )
+    (log_rates, gradients) = _log_rates(estimates, data, [position])
+    seen = _seen(estimates, position)
     _warn_of_gaps(log_rates[seen], item)
     errors = wald.std_errors(estimates, np.where(seen[..., None], gradients, np.nan))
     degrees = along_rows(estimates.degrees)
@@ -258,20 +256,16 @@ def relativities(estimates: Estimates, conf_level: float) -> pl.DataFrame:
             rows = level_rows(estimates, [slot], np.arange(item.size)[:, None])
             rows[:, [name.term != index for _, name in estimates.names]] = 0
             rows, levels, totals = rows - rows[0], item.labels, estimates.level_totals[slot]
-            exposure, events = (
-                totals.exposure * (1 if estimates.spec.has_rate else np.nan),
-                totals.events,
-            )
+            exposure = totals.exposure * (1 if estimates.spec.has_rate else np.nan)
+            events = totals.events
         else:
             at = [
                 k
                 for k, (part, name) in enumerate(estimates.names)
                 if (part, name.term) == (0, index)
             ]
-            rows, levels = (
-                np.eye(len(estimates.names))[at],
-                [str(estimates.names[k][1].level) for k in at],
-            )
+            rows = np.eye(len(estimates.names))[at]
+            levels = [str(estimates.names[k][1].level) for k in at]
             exposure = events = np.full(len(at), np.nan)
         values, errors = wald.combinations(estimates, rows)
         errors = np.where(rows.any(axis=1), errors, np.nan)

@@ -170,8 +170,6 @@ def term_tests(
         **({"component": [parts[part] for part, _ in keys]} if len(parts) > 1 else {}),
         term=[encoding.term_name(*key) for key in keys],
     )
-    numbers, names = (
-        {"df": df, "statistic": statistic, "p_value": p_value},
-        pl.Series("test", [test] * df.size, pl.String),
-    )
+    numbers = {"df": df, "statistic": statistic, "p_value": p_value}
+    names = pl.Series("test", [test] * df.size, pl.String)
     return flattened(labels.get_columns(), np.ones(df.shape, bool), numbers, names)

@@ -67,10 +67,8 @@ def _from_pandas(data: Any) -> Any:
     data = data.copy(deep=False)
     for name, dtype in data.dtypes.items():
         if dtype.name == "category":
-            labels, is_text = (
-                list(map(str, dtype.categories)),
-                dtype.categories.inferred_type == "string",
-            )
+            labels = list(map(str, dtype.categories))
+            is_text = dtype.categories.inferred_type == "string"
             is_ordered = dtype.ordered or not is_text or labels != sorted(labels)
             values = data[name].cat.rename_categories(labels)
             data[name] = values.cat.as_ordered() if is_ordered else values

@@ -220,10 +220,8 @@ def scan_delimited(file: File, options: ReadOptions, *, parse_fractions: bool) -
         Sheet(pl.LazyFrame(), separator, left_out), names, lines[rows[at][1] :]
     )
     with viewed(content) as view:
-        size, has_quotes = (
-            len(view),
-            sheet.quotes_text and bool(sheet.quoted) and options.na == MISSING,
-        )
+        size = len(view)
+        has_quotes = sheet.quotes_text and bool(sheet.quoted) and options.na == MISSING
         has_quoted_words = has_quotes and any(
             view.find(f'"{word}"'.encode()) >= 0 for word in MISSING
         )

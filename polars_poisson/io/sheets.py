@@ -100,10 +100,8 @@ def _read(
         whole=frozenset.intersection(*(sheet.whole for sheet in sheets)),
         size=size,
     )
-    left_out, values = (
-        sum((sheet.left_out for sheet in sheets), Counter[str]()),
-        _values(joint, options),
-    )
+    left_out = sum((sheet.left_out for sheet in sheets), Counter[str]())
+    values = _values(joint, options)
     numbered = [
         rows.with_row_index(ROW).with_columns(
             pl.col(ROW).cast(pl.Int64) + k * _ROWS_PER_FILE, pl.lit(str(k)).alias(_FILE)

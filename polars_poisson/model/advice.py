@@ -59,10 +59,8 @@ def advice(model: Model, ratios: Array) -> str | None:
     typical = doubted[np.argsort(ratios[doubted])[len(doubted) // 2]]
     home, at = model.homes[:, typical]
     among = "the first " if len(ratios) < model.keys.height else ""
-    example, remedy = (
-        listing(model.keys.row(int(typical))),
-        _of_fit(model.fitted[home].alone(at), ratios[typical]),
-    )
+    example = listing(model.keys.row(int(typical)))
+    remedy = _of_fit(model.fitted[home].alone(at), ratios[typical])
     return (
         f"The data do not bear out the errors of {len(doubted):,} of {among}{len(ratios):,} "
         f"groups, such as {example}. {remedy}"

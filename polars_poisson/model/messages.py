@@ -28,10 +28,8 @@ def _named(estimates: Estimates, marks: Array) -> str:
 
 
 def _separation(estimates: Estimates, at: At) -> str:
-    count, separated = (
-        estimates.statistics.n_separated[at],
-        estimates.status[at] == Status.SEPARATED,
-    )
+    count = estimates.statistics.n_separated[at]
+    separated = estimates.status[at] == Status.SEPARATED
     rows = "rows have" if count > 1 else "row has"
     text = f"Separation: {count:,.0f} {rows} no events and a fitted mean of exactly 0."
     if separated.any():

@@ -10,12 +10,7 @@ import scipy
 from polars_poisson.core.arrays import Array, floats, or_ones, scaled
 from polars_poisson.core.blocks import Block
 from polars_poisson.core.columns import AUGMENT
-from polars_poisson.core.errors import (
-    UsageError,
-    check_choice,
-    check_conf_level,
-    check_per,
-)
+from polars_poisson.core.errors import UsageError, check_choice, check_conf_level, check_per
 from polars_poisson.core.group_axis import PerGroup
 from polars_poisson.data.reader import EVERY_ROLE
 from polars_poisson.data.spec import Spec, families_with_zero
@@ -151,10 +146,8 @@ class Augmentation:
 
     def __call__(self, block: Block, linear: Linear) -> list[Array]:
         family, etas, missing = linear.family, linear.etas, np.full(block.y.shape, np.nan)
-        mean, y = (
-            family.mean(etas, block.exposure),
-            floats(block.y) if "y" in self.read else missing,
-        )
+        mean = family.mean(etas, block.exposure)
+        y = floats(block.y) if "y" in self.read else missing
         pearson, deviance = residuals(family, etas, y, mean, block.weight)
         hat = missing
         if linear.spread is not None:

@@ -11,9 +11,7 @@ import polars as pl
 
 from polars_poisson.core.arrays import Array, even_slices
 from polars_poisson.core.blocks import BLOCK_ROWS, MORSEL_ROWS, Block
-from polars_poisson.core.errors import (
-    listing,
-)
+from polars_poisson.core.errors import listing
 from polars_poisson.core.group_axis import Pick, along_rows, taken
 from polars_poisson.core.parallel import each
 from polars_poisson.data.encoder import encode_known, unseen_rows
@@ -178,10 +176,8 @@ class _Rows:
         def fill(part: slice) -> None:
             rows = block.take(part) if at is None else block.take(part).as_groups()
             judged = self._judged(request, rows, None if at is None else at[part])
-            is_open[part], has_no_estimate[part] = (
-                judged.is_open.ravel(),
-                judged.has_no_estimate.ravel(),
-            )
+            is_open[part] = judged.is_open.ravel()
+            has_no_estimate[part] = judged.has_no_estimate.ravel()
             for row, column in zip(values, request(rows, judged.linear), strict=True):
                 row[part] = column.ravel()
 

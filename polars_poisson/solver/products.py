@@ -148,10 +148,8 @@ class Products:
 
     def extents(self) -> Array:
         """A bound on the size of each solver column."""
-        kept, key = (
-            {} if self.block.columns is None else self.block.columns,
-            (self.layout, "extents"),
-        )
+        kept = {} if self.block.columns is None else self.block.columns
+        key = (self.layout, "extents")
         if key not in kept:
             kept[key] = np.maximum(self.dense.max(-1), -self.dense.min(-1))
         sizes = np.ones((*self.dense.shape[:-2], self.design.slot_count))
@@ -231,10 +229,8 @@ class Products:
 
     def rows(self) -> Array:
         """The model's columns in full. For a handful of rows only."""
-        matrix, columns = (
-            np.zeros((*self.block.y.shape, self.layout.width)),
-            self.layout.dense_columns,
-        )
+        matrix = np.zeros((*self.block.y.shape, self.layout.width))
+        columns = self.layout.dense_columns
         matrix[..., columns] = self.dense[..., : len(columns), :].swapaxes(-1, -2)
         for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
             matrix[:, sheet.columns] = scaled(_array(sheet.cells_to_columns[key]).T, scale).T

@@ -48,10 +48,8 @@ def distribution(
     data: Data, count: Measure, *, support: Iterable[int] | None = None, freq: Measure | None = None
 ) -> alt.LayerChart:
     """The observed share of each count, under lines for a Poisson, negative binomial and normal."""
-    shares, name = (
-        distributions.distribution(data, count, support=support, freq=freq),
-        drawable(measure_name(count)),
-    )
+    shares = distributions.distribution(data, count, support=support, freq=freq)
+    name = drawable(measure_name(count))
     step, k = -(-shares.height // _MOST_BARS), pl.col("k")
     shares = shares.group_by(pl.int_range(pl.len()) // max(step, 1), maintain_order=True).agg(
         pl.col("^p_.*$").sum(), k.mean(), left=k.min() - 0.42, right=k.max() + 0.42
@@ -126,14 +124,12 @@ def boxplot(
     boxes, outliers = zip(
         *(_box(label, np.array(k), np.array(n)) for label, k, n in groups.iter_rows()), strict=True
     )
-    y, height = (
-        alt.Y(
-            "label:N",
-            title=drawable(", ".join(keys)) or "Rows",
-            sort=list(map(drawable, groups["label"])),
-        ),
-        20 + 30 * len(boxes),
+    y = alt.Y(
+        "label:N",
+        title=drawable(", ".join(keys)) or "Rows",
+        sort=list(map(drawable, groups["label"])),
     )
+    height = 20 + 30 * len(boxes)
     base = chart(pl.DataFrame(boxes), height=height).encode(y=y)
     far = chart(
         pl.DataFrame([point for own in outliers for point in own], {"label": str, "value": float}),

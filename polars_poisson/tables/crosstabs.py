@@ -132,11 +132,9 @@ class Crosstab:
         keys = as_names([row, column, *as_names(strata)])
         cells, counts = counted(data, keys, freq, whole=whole)
         known = cells.select(pl.all_horizontal(pl.all().is_not_null()) | nulls).to_series()
-        dropped, cells, counts = (
-            counts.filter(~known).sum(),
-            cells.filter(known),
-            counts.filter(known),
-        )
+        dropped = counts.filter(~known).sum()
+        cells = cells.filter(known)
+        counts = counts.filter(known)
         levels = [levels_of(cells[key]) for key in (row, column)]
         layer, layers = (
             group_ids(cells, keys[2:])

@@ -62,10 +62,8 @@ def describe(data: Data, count: Measure, by: Names = (), *, freq: Measure | None
             else (np.zeros(cells.height, np.intp), int(not keys))
         )
         total, rows = Scatter(ids, groups), floats(cells["<n>"].to_numpy())
-        k, n = (
-            floats(cells["<k>"].fill_null(0).to_numpy()),
-            rows * cells["<k>"].is_not_null().to_numpy(),
-        )
+        k = floats(cells["<k>"].fill_null(0).to_numpy())
+        n = rows * cells["<k>"].is_not_null().to_numpy()
         nobs = total(n)
         mean = total(n * k) / positive(nobs)
         variance = total(n * (k - mean[ids]) ** 2) / positive(nobs - 1)

@@ -52,11 +52,9 @@ def _fan_out(counts: Array) -> tuple[Array, Array]:
 
 def _fill_column(nodes: Array, total: int, last: bool) -> tuple[_Edges, Array]:
     """Every way to take `total` from each node. After the last choice the rest is determined."""
-    start, left, cells = (
-        np.arange(len(nodes)),
-        np.full(len(nodes), total),
-        np.zeros((len(nodes), 0), np.int32),
-    )
+    start = np.arange(len(nodes))
+    left = np.full(len(nodes), total)
+    cells = np.zeros((len(nodes), 0), np.int32)
     for row in range(nodes.shape[1]):
         low = np.maximum(left - nodes[:, row + 1 :].sum(axis=1)[start], 0)
         source, offset = _fan_out(np.minimum(left, nodes[start, row]) - low + 1)

@@ -152,10 +152,8 @@ class _Splitter:
         if tabled:
             time = np.zeros(groups * size)
         for person, cell, length in lexis.split(entry, leave, scales):
-            at, length = (
-                first.take(person) + cell,
-                scaled(length, None if freq is None else freq.take(person)),
-            )
+            at = first.take(person) + cell
+            length = scaled(length, None if freq is None else freq.take(person))
             if tabled:
                 time += Scatter(at, len(time))(length)
             else:
@@ -164,10 +162,8 @@ class _Splitter:
         keys, ended = np.arange(len(time)), places[0]
         if not tabled:
             keys, numbers = np.unique(np.concatenate(places), return_inverse=True)
-            time, ended = (
-                Scatter(numbers, len(keys))(np.concatenate(times)),
-                numbers[: people.height],
-            )
+            time = Scatter(numbers, len(keys))(np.concatenate(times))
+            ended = numbers[: people.height]
         events = Scatter(ended, len(keys))(scaled(events, freq))
         filled, member = np.flatnonzero((time > 0) | (events > 0)), np.zeros(groups, np.intp)
         member[ids] = np.arange(people.height)

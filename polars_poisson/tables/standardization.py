@@ -84,10 +84,8 @@ def _standard_values(
     rules.failures(
         table, Amount.of(name, table.schema).must_be([rules.NOT_NULL, *rules.AMOUNT])
     ).raise_if_any()
-    keys, values = (
-        table.select(map(column, strata.columns)),
-        floats(table[name].cast(pl.Float64).to_numpy()),
-    )
+    keys = table.select(map(column, strata.columns))
+    values = floats(table[name].cast(pl.Float64).to_numpy())
     if keys.is_duplicated().any():
         raise DataError(
             "The standard has the stratum "

@@ -98,10 +98,8 @@ def _encoding(spec: Spec, fit: saved.SavedFit, groups: Shape) -> Encoding:
 
 
 def _covariance(own: saved.SavedCovariance, solution: Solution, found: Statistics) -> Covariance:
-    shape, vcov = (
-        solution.information.shape,
-        vcov_named(own.kind, tuple(own.cluster), solution.family),
-    )
+    shape = solution.information.shape
+    vcov = vcov_named(own.kind, tuple(own.cluster), solution.family)
     if own.matrix is None:
         return ModelBased().estimate(solution, None, found)
     counts = own.cluster_counts
@@ -173,10 +171,8 @@ def _fitted(spec: Spec, fit: saved.SavedFit) -> Fitted:
             encoding.factors, fit.level_exposure, fit.level_events, strict=True
         )
     ]
-    errors, more = (
-        _covariance(fit.covariance, solution, found),
-        {name: float(own) for name, own in extra.items()},
-    )
+    errors = _covariance(fit.covariance, solution, found)
+    more = {name: float(own) for name, own in extra.items()}
     return Fitted(
         np.array(fit.members),
         Estimates(spec, encoding, solution, errors, found, totals, fit.dropped, more),
