@@ -71,8 +71,8 @@ class Block:
         measures: list[Any] = [None if getattr(self, m) is None else next(new) for m in _MEASURES]
         return Block(codes, values, *measures)
 
-    def take(self, rows: slice | Array) -> "Block":
-        if isinstance(rows, slice):
+    def take(self, rows: slice | tuple[slice, slice] | Array) -> "Block":
+        if not isinstance(rows, np.ndarray):
             return self._with_arrays(array[rows] for array in self._arrays)
         return self._with_arrays(look_up(array, rows, axis=0) for array in self._arrays)
 

@@ -33,8 +33,8 @@ class Poisson(Family):
         y, mass, mean = floats(block.y), block.mass, positive_mean(etas[0], block.exposure)
         residual = y - mean
         ratio, score = residual / mean, scaled(residual, mass)
-        loss = 2 * (total(finite_log1p(ratio), scaled(y, mass)) - total(score))
         pearson = total(ratio, score)
+        loss = 2 * (total(finite_log1p(ratio, out=ratio), scaled(y, mass)) - total(score))
         if block.square is not None:  # The rows also scatter within their cells.
             within = np.maximum(scaled(block.square, block.exposure) - y * y, 0)
             pearson += total(within / mean)

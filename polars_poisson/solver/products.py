@@ -184,7 +184,9 @@ class Products:
             # BLAS's matrix kernels are slow on so few columns, and its dot product is not.
             table = np.empty((*left.shape[:-1], columns))
             for k in range(columns):
-                start, weighted = k if other is self else 0, right[..., k, :] * weights
+                is_constant = k == 0 and other.layout.has_constant
+                weighted = floats(weights) if is_constant else right[..., k, :] * weights
+                start = k if other is self else 0
                 table[..., start:, k] = times_vector(left[..., start:, :], weighted)
                 table[..., :start, k] = table[..., k, :start] if start else 0
         elif other is self and left.ndim == 2 and rows > 10 and weights.min() >= 0:

@@ -26,6 +26,7 @@ from polars_poisson.solver.systems.dense import cross_tables, joint_matrix
 _DEPENDENT_PIVOT, _SOUND_PIVOT = 1e-12, 1e-7
 # What normal equations with sound pivots leave of a ray of unit size, and of its terms.
 _RAY_NOISE, _RAY_SHARE = 1e-11, 1e-10
+_SCREENED_ROWS = 6  # For each column.
 
 
 def stack_ray(vectors: Array) -> Ray:
@@ -80,8 +81,20 @@ def _empty_cells(design: Design, columns: Array, block: Block) -> Array:
     return counts
 
 
+def _first_rows_suffice(start: Predictor, block: Block) -> bool:
+    """Full rank on a few event rows of every group rules out aliasing and separation."""
+    rows, layout = _SCREENED_ROWS * len(start.free), start.design.layout
+    if layout.expanded or 2 * rows > block.y.shape[-1]:  # A few rows often miss a level.
+        return False
+    head = block.take(np.s_[:, :rows])
+    found = _span(Products(start.design, head), start, (head.y > 0) & (head.multiplicity > 0))
+    return not ((found.keep != start.active).any() or found.is_doubtful.any())
+
+
 def _identified(start: Predictor, may_separate: bool, block: Block) -> Predictor:
     assert start.active is not None
+    if _first_rows_suffice(start, block):
+        return start
     products, is_real = Products(start.design, block), block.multiplicity > 0
     events = _span(products, start, is_real & (block.y > 0)) if may_separate else None
     if events and not (events.keep != start.active).any():
