@@ -13,6 +13,7 @@ from .core.errors import OutputError as OutputError
 from .core.errors import PoissonError as PoissonError
 from .core.errors import PoissonWarning as PoissonWarning
 from .core.errors import UsageError as UsageError
+from .data.penalty import Penalty as Penalty
 from .data.schema import schema as schema
 from .io.inputs import read as read
 from .jobs.running import run_job as run_job

@@ -69,12 +69,19 @@ def compare(**fits: Fit) -> pl.DataFrame:
     sources = zip(fits, (model.rows_for("Comparing fits").passes for model in models), strict=True)
     for first, second in pairwise(sources):
         check_same_rows(first, second)
+    specs = [model.spec.formula for model in models]
+    if len({own.has_smooths for own in specs if own.has_random}) > 1:
+        raise FitError(
+            "These AICs cannot be compared: beside s(), the likelihood is given the random "
+            "effects, "
+            "and without s() it averages over them. Write the curves with ns(), or use evaluate()."
+        )
     keys, frames = next(iter(fits.values())).by, []
     for name, fit in fits.items():
         glance = fit.glance()
         own = glance[:, len(keys) :].select(pl.lit(name).alias("model"), pl.all())
         frames.append(own.with_row_index("group"))
-    rows = pl.concat(frames, how="diagonal").sort("group", maintain_order=True)
+    rows = pl.concat(frames, how="diagonal_relaxed").sort("group", maintain_order=True)
     rows = rows.with_columns(delta_aic=pl.col("aic") - pl.col("aic").min().over("group"))
     return (
         with_keys(glance[rows["group"], : len(keys)], rows.drop("group"))

@@ -17,7 +17,7 @@ from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.keys import find_groups
 from polars_poisson.data.spec import NO_RATE
 from polars_poisson.data.stacks import FitData
-from polars_poisson.inference import adequacy, margins, wald
+from polars_poisson.inference import adequacy, margins, shrunk, wald
 from polars_poisson.inference.covariance import vcov_named
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.term_tests import term_tests
@@ -136,6 +136,22 @@ class Fit(Generic[Rows_co]):
         """
         return self._of_each(frames.absorbed_effects)
 
+    def smooths(self) -> pl.DataFrame:
+        """Each curve's effective degrees of freedom, and an approximate test that it is flat."""
+        return self._of_each(shrunk.smooths)
+
+    def variances(self, *, conf_level: float = 0.95) -> pl.DataFrame:
+        """The standard deviation of each random factor, on the log scale of the rate."""
+        return self._of_each(partial(shrunk.variances, conf_level=conf_level))
+
+    def random_effects(self, *, conf_level: float = 0.95) -> pl.DataFrame:
+        """The effect of each level of the random factors, on the log scale."""
+        return self._of_each(partial(shrunk.random_effects, conf_level=conf_level))
+
+    def path(self) -> pl.DataFrame:
+        """A row for each strength of the penalty, strongest first, with its cross-validation."""
+        return self._of_each(shrunk.path)
+
     def with_vcov(self, vcov: str = "model", cluster: Names = None) -> Self:
         """The same fit with other standard errors. Nothing is refitted."""
         kind = vcov_named(vcov, as_names(cluster), self.model.spec.family)
@@ -151,7 +167,8 @@ class Fit(Generic[Rows_co]):
             1 adds terms in order. 2 tests each after all others that do not contain it.
             3 tests each after all others, with factors coded to sum to zero.
         test
-            By default `"lr"`, but `"f"` for quasipoisson and `"wald"` under robust errors.
+            By default `"lr"`, but `"f"` for quasipoisson and `"wald"` under robust errors or
+            with `s()` or `(1 | g)`.
         """
         return self.model.table(partial(term_tests, kind=type, test=test), rows=True, batched=True)
 

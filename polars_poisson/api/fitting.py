@@ -11,6 +11,7 @@ from polars_poisson.api.fit import Fit, GroupedFit, as_fit
 from polars_poisson.core.columns import Names, as_names
 from polars_poisson.data.contract import Contract, UserSchema
 from polars_poisson.data.first_pass import MEMORY_BUDGET
+from polars_poisson.data.penalty import Penalty
 from polars_poisson.data.sources import InMemory, open_input
 from polars_poisson.data.spec import (
     Measure,
@@ -35,6 +36,7 @@ class _Options(TypedDict, total=False):
     freq: Measure | None
     family: str
     zero: str | None
+    penalty: Penalty | None
     vcov: str
     cluster: Names
     reference: Reference
@@ -81,6 +83,7 @@ def fit(
     freq: Measure | None = None,
     family: str = "poisson",
     zero: str | None = None,
+    penalty: Penalty | None = None,
     vcov: str = "model",
     cluster: Names = None,
     reference: Reference = None,
@@ -98,7 +101,8 @@ def fit(
     data
         A DataFrame or LazyFrame, or anything that `read` takes.
     formula
-        As in R, such as `"claims ~ age * region"`. Factors after `|` are absorbed.
+        As in R, such as `"claims ~ age * region"`. Factors after `|` are absorbed. `s(x)` is a
+        smooth curve, and `(1 | g)` a random intercept.
     exposure
         Time at risk or population. Its log is the offset.
     weights
@@ -109,6 +113,8 @@ def fit(
         `"quasipoisson"` scales the errors, and takes any non-negative response.
     zero
         For `family="zip"`, the formula of the structural zeros. The default is `"~ 1"`.
+    penalty
+        A `Penalty`, for the lasso, the ridge or between.
     vcov, cluster
         Robust errors, or the columns to cluster them on. `"a:b"` is the combination of two.
     reference
@@ -141,7 +147,13 @@ def fit(
     is_file = not isinstance(data, pl.DataFrame | pl.LazyFrame)
     used = (
         columns_used(
-            formula, zero, *measures.values(), *keys, *clusters, *cluster_columns(clusters)
+            formula,
+            zero,
+            *measures.values(),
+            *keys,
+            *clusters,
+            *cluster_columns(clusters),
+            *getattr(penalty, "columns", ()),
         )
         if is_file and contract is None
         else None
@@ -158,6 +170,7 @@ def fit(
         reference=reference,
         levels=levels,
         left_out=source.left_out,
+        penalty=penalty,
     )
     is_eager = isinstance(source, InMemory) and not isinstance(
         data, pl.LazyFrame | str | PathLike | list | tuple | Table

@@ -123,21 +123,31 @@ class Source(Protocol):
         """About `rows` rows from all over the data, if that is cheap and much less than all."""
 
 
-class Resident:
-    """Blocks held in memory."""
+def _as_is(block: Block) -> Block:
+    return block
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        self.blocks = blocks
+
+class Resident:
+    """Blocks held in memory. `finish` adds columns that are too many to keep, to each part."""
+
+    def __init__(self, blocks: Sequence[Block], finish: Callable[[Block], Block] = _as_is) -> None:
+        self.blocks, self.finish = blocks, finish
         self.length = sum(map(len, blocks))
 
     def reduce(self, kernel: Callable[[Block], T], rows: int = BLOCK_ROWS) -> T:
-        return fold(kernel, [part for block in self.blocks for part in block.split(rows)])
+        parts = [part for block in self.blocks for part in block.split(rows)]
+        return fold(lambda part: kernel(self.finish(part)), parts)
 
     def sample(self, rows: int) -> "Resident | None":
         stride = self.length // rows
         if stride < 4:
             return None
-        return Resident([join_blocks([b.take(thinned(len(b), stride)) for b in self.blocks])])
+        thin = join_blocks([block.take(thinned(len(block), stride)) for block in self.blocks])
+        return Resident([self.finish(thin)])
+
+    def sorted_by(self, factor: int) -> "Resident":
+        block = join_blocks(self.blocks)
+        return Resident([block.take(np.argsort(block.codes[factor], kind="stable"))], self.finish)
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,13 @@ from polars_poisson.core.group_axis import refuse
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import fold, listed, single_threaded_blas
 from polars_poisson.data.basis_learning import learn_basis
-from polars_poisson.data.encoder import encode
+from polars_poisson.data.encoder import encode, resident, with_curves
 from polars_poisson.data.factors import join_factors
 from polars_poisson.data.first_pass import FirstPass, first_pass
 from polars_poisson.data.learning import check_levels, check_width, learn
 from polars_poisson.data.reader import Batch, Reader, needed_columns
 from polars_poisson.data.rules import Failures
+from polars_poisson.data.smooth_learning import learn_smooths
 from polars_poisson.data.sources import InMemory, Input, Partitions, collect, narrowed
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals, Totals, imprint, level_totals, same_imprint
@@ -46,11 +47,11 @@ def _checked_batch(
 
 
 def _over_blocks(encoding: Encoding, kernel: Callable[[Block], T], rows: int, batch: Batch) -> T:
-    return fold(kernel, encode(encoding, batch).split(rows))
+    return resident(encoding, [batch]).reduce(kernel, rows)
 
 
 def _sampled(encoding: Encoding, stride: int, batch: Batch) -> list[Block]:
-    return [encode(encoding, batch.take(thinned(len(batch.block), stride)))]
+    return [with_curves(encoding, encode(encoding, batch.take(thinned(len(batch.block), stride))))]
 
 
 def _last_levels(keys: Sequence[str], batch: Batch) -> tuple[LevelTotals, ...]:
@@ -188,7 +189,7 @@ class Dataset:
         if encoding is None and self.held:
             return self.held
         if encoding and self.cells and not self._extra(encoding):
-            return Resident([encode(encoding, self.cells)])
+            return resident(encoding, [self.cells])
         return self._read(encoding or self.encoding, once=False)
 
     def uncentred(self) -> "Dataset":
@@ -212,7 +213,7 @@ class Dataset:
         rows = reader.selection.of(source.frame.lazy())
         rows = rows.gather_every(stride) if isinstance(source, InMemory) else rows.head(count)
         batch = reader(collect(rows)).batch
-        return Resident([encode(self.encoding, batch)]) if batch else self.rows()
+        return resident(self.encoding, [batch]) if batch else self.rows()
 
     def _extra(self, encoding: Encoding) -> tuple[Variable, ...]:
         own = {(variable.source, variable.reads_levels) for variable in self.encoding.variables}
@@ -222,7 +223,7 @@ class Dataset:
         passes = replace(self.passes, extra=self._extra(encoding))
         if once or not self._fits_in_memory:
             return Streamed(passes, encoding)
-        return Resident([encode(encoding, batch) for batch in passes.fold(listed)])
+        return resident(encoding, passes.fold(listed))
 
     def keyed(self, names: Sequence[str]) -> tuple[Source, list[int]]:
         """The observations with these columns as their last codes, and how many codes each has."""
@@ -239,7 +240,8 @@ class Dataset:
         factors = [join_factors([batch.factor(key) for batch in batches]) for key in keys]
         block = join_blocks([encode(self.encoding, batch) for batch in batches])
         block = replace(block, codes=(*block.codes, *(factor.codes for factor in factors)))
-        return Resident([block]), [len(factor.values) for factor in factors]
+        source = Resident([block], partial(with_curves, self.encoding))
+        return source, [len(factor.values) for factor in factors]
 
 
 def prepare(
@@ -267,13 +269,18 @@ def prepare(
     keys = dict.fromkeys(v.source.text for v in spec.formula.variables if v.reads_levels)
     levels = dict(zip(keys, pile.level_totals(), strict=True))
     check_levels(spec, levels, found.totals.nobs)
-    encoding, totals = learn(spec, levels, lambda variable: learn_basis(variable, over_batches))
+    bases = {item.variable: item.basis for item in known.learnt} if known else {}
+    if not known:
+        bases = {**learn_smooths(spec.formula.variables, over_batches, budget)}
+    encoding, totals = learn(
+        spec, levels, lambda own: bases.get(own) or learn_basis(own, over_batches)
+    )
     check_width(encoding)
     if found.ends and found.ends.are_far.any():
         numbers = dict.fromkeys(v.source.text for v in spec.formula.variables if not v.reads_levels)
         encoding = centred(encoding, found.ends.centres(list(numbers)))
-    encoding = known or encoding
-    blocks = Resident([encode(encoding, batch) for batch in pile.batches]) if pile.batches else None
+    encoding = known.with_factors(*encoding.learnt[len(known.learnt) :]) if known else encoding
+    blocks = resident(encoding, pile.batches) if pile.batches else None
     cells = pile.batches[0] if pile.has_cells else None
     held = blocks if cells or isinstance(source, InMemory) else None
     return Dataset(passes, encoding, totals, budget, cells, held), blocks or Streamed(

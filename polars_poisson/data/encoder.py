@@ -1,18 +1,21 @@
 """Batches as blocks of an encoding: the one route for fitting and for prediction."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from polars_poisson.core.arrays import Array, even_slices
-from polars_poisson.core.blocks import BLOCK_ROWS, Block
+from polars_poisson.core.blocks import BLOCK_ROWS, Block, Resident
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import each
 from polars_poisson.data.factors import code_type
 from polars_poisson.data.reader import Batch
 from polars_poisson.data.rules import EXAMPLES, Failures
-from polars_poisson.formula.bases import Basis
+from polars_poisson.formula.bases import Basis, Smooth
 from polars_poisson.formula.encoding import Encoding, Learnt
 
 
@@ -54,7 +57,10 @@ def _expanded(basis: Basis, x: Array, group: Array | None) -> list[Array]:
 def encode_known(
     encoding: Encoding, batch: Batch, group: Array | None = None
 ) -> tuple[Block, Array | None, Failures]:
-    """The block, which of its rows hold a level that the encoding lacks, and their report."""
+    """The block, which of its rows hold a level that the encoding lacks, and their report.
+
+    A smooth is still one value. `with_curves` makes its columns, for a few rows at a time.
+    """
     codes, values, unseen, report = [], [], None, Failures()
     for learnt in encoding.learnt:
         if learnt.variable.reads_levels:
@@ -68,12 +74,32 @@ def encode_known(
                 values.append(learnt.scores.take(level))
         else:
             x = batch.number(learnt.variable.source.text)
-            values += [x] if learnt.basis is None else _expanded(learnt.basis, x, group)
+            values += (
+                [x]
+                if isinstance(learnt.basis, Smooth | None)
+                else _expanded(learnt.basis, x, group)
+            )
     return replace(batch.block, codes=tuple(codes), values=tuple(values)), unseen, report
 
 
+def with_curves(encoding: Encoding, block: Block) -> Block:
+    if not encoding.has_smooths:
+        return block
+    given, values = iter(block.values), list[Array]()
+    for item in encoding.learnt:
+        if isinstance(item.basis, Smooth):
+            values += item.basis(next(given))
+        elif not item.is_factor:
+            values += islice(given, item.size)
+    return replace(block, values=tuple(values))
+
+
+def resident(encoding: Encoding, batches: Sequence[Batch]) -> Resident:
+    return Resident([encode(encoding, batch) for batch in batches], partial(with_curves, encoding))
+
+
 def encode(encoding: Encoding, batch: Batch) -> Block:
-    """Encode rows of the data that the encoding was learnt from."""
+    """Encode rows of the data that the encoding was learnt from, as `encode_known` does."""
     block, _, report = encode_known(encoding, batch)
     if report:
         raise DataError(

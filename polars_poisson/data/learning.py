@@ -77,22 +77,27 @@ def check_levels(spec: Spec, levels: dict[str, LevelTotals], nobs: float) -> Non
         if variable.kind != "factor":
             continue
         name, values = variable.name, levels[variable.source.text].values
-        if (size := len(values)) == 1:
+        if (size := len(values)) == 1 and variable.effect != "penalised":
             only = labels(values)[0]
             raise DataError(f"The factor {name!r} has only one level, {only!r}. Leave it out.")
+        if variable.effect != "fixed":
+            continue
         if size > MAX_COLUMNS or (size > max(_ID_LEVELS, 0.9 * nobs) and not spec.is_table):
             family = "" if spec.family.takes_absorbed else " with family='poisson'"
             raise DataError(
                 f"The factor {name!r} has {size:,} levels in {nobs:,.0f} rows, like an id. "
-                f"Leave it out, or absorb it after '|'{family}: y ~ x | {variable.source.text}."
+                f"Leave it out, make it a random intercept with (1 | {variable.source.text}), "
+                f"or absorb it after '|'{family}: y ~ x | {variable.source.text}."
             )
 
 
 def check_width(encoding: Encoding) -> None:
     if (width := encoding.total_width) > MAX_COLUMNS:
+        fix = "Drop interactions, or write a large factor as (1 | g), or absorb it after '|'."
+        if len(encoding.random) > 1:
+            fix = "Each level of a random factor counts, except those of the largest factor."
         raise FormulaError(
-            f"The model has {width:,} columns, past the limit of {MAX_COLUMNS:,}. "
-            "Drop interactions, or absorb large factors after '|'."
+            f"The model has {width:,} columns, past the limit of {MAX_COLUMNS:,}. {fix}"
         )
 
 

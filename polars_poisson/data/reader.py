@@ -85,19 +85,23 @@ def selection(spec: Spec, roles: Collection[str] = EVERY_ROLE) -> Selection:
     names = [name.value for node in nodes for name in node.names()]
     names += (spec.required + spec.by) * ("required" in roles)
     computed = {_COMPUTED.format(r): m for r, m in measures.items() if isinstance(m, pl.Expr)}
-    return Selection(tuple(dict.fromkeys(names)), computed)
+    stored = (name for name in names if name not in spec.derived)
+    return Selection(tuple(dict.fromkeys(stored)), {**computed, **spec.derived})
 
 
 def needed_columns(spec: Spec, roles: Collection[str] = EVERY_ROLE) -> list[str]:
     measures = (measure for role, measure in spec.measures.items() if role in roles)
-    return [*selection(spec, roles).names, *measure_columns(*measures)]
+    return [*selection(spec, roles).names, *measure_columns(*measures, *spec.derived.values())]
 
 
 class Reader:
     """Reads batches of one schema for a spec. Only the given `roles` are read, beside variables."""
 
     def __init__(self, spec: Spec, schema: Schema, roles: Collection[str] = EVERY_ROLE) -> None:
-        self.selection, self.schema, formula = selection(spec, roles), schema, spec.formula
+        self.selection, formula = selection(spec, roles), spec.formula
+        self.schema = (
+            {**schema, **dict.fromkeys(spec.derived, pl.Int64())} if spec.derived else schema
+        )
         require_columns(self.selection.names, schema)
         self.columns: dict[str, _Column] = {}
         self.factors: dict[str, str] = {}

@@ -9,6 +9,7 @@ import polars as pl
 from polars_poisson.core.columns import column, require_columns
 from polars_poisson.core.errors import FormulaError, UsageError, suggestion
 from polars_poisson.core.levels import label
+from polars_poisson.data.penalty import Penalty
 from polars_poisson.families import FAMILIES, family_named
 from polars_poisson.families.base import Family
 from polars_poisson.formula.from_polars import as_arithmetic
@@ -86,6 +87,12 @@ class Spec:
     is_table: bool = False
     by: tuple[str, ...] = ()
     left_out: str = ""  # What the files held beside the table.
+    penalty: Penalty | None = None
+    derived: Mapping[str, pl.Expr] = field(default_factory=dict)  # Columns for variables to read.
+
+    @property
+    def is_shrunk(self) -> bool:
+        return bool(self.formula.parts[0].shrunk)
 
     @property
     def has_exposure(self) -> bool:
@@ -123,6 +130,26 @@ def families_with_zero() -> str:
     return " or ".join(f"family={name!r}" for name, own in FAMILIES.items() if "zero" in own.parts)
 
 
+def _check_shrinkage(formula: Formula, family: Family) -> None:
+    if not any(part.shrunk for part in formula.parts):
+        return
+    if not family.takes_shrinkage:
+        raise UsageError(
+            f"s(), (1 | g) and penalty= are not supported with family={family.name!r}. "
+            "Use family='negbin', or write curves with ns()."
+        )
+    if absorbed := [formula.variables[i].source.text for i in formula.parts[0].absorbed]:
+        raise UsageError(
+            "s() and (1 | g) cannot join absorbed factors. "
+            f"Write (1 | {absorbed[0]}) in place of '| {absorbed[0]}', or curves with ns()."
+        )
+    if formula.has_random and not (formula.has_smooths or family.has_likelihood):
+        raise UsageError(
+            f"Random intercepts are fitted by their likelihood, and family={family.name!r} has "
+            "none. For overdispersion use family='negbin', or a random intercept for every row."
+        )
+
+
 def make_spec(
     formula: str,
     schema: pl.Schema,
@@ -136,6 +163,7 @@ def make_spec(
     levels: Mapping[str, Sequence[Any]] | None = None,
     is_table: bool = False,
     left_out: str = "",
+    penalty: Penalty | None = None,
 ) -> Spec:
     kind = family_named(family)
     check_zero(kind, zero)
@@ -146,7 +174,9 @@ def make_spec(
     ):
         raise UsageError("levels= is a mapping such as {'size': ['small', 'large']}.")
     given = {role: measure for role, measure in measures.items() if measure is not None}
-    required = cluster_columns(required, schema)
+    if not isinstance(penalty, Penalty | None):
+        raise UsageError(f"penalty= takes a pp.Penalty(...), not {penalty!r:.80}.")
+    required = cluster_columns([*required, *(penalty.columns if penalty else ())], schema)
     reserved = [*measure_columns(*given.values()), *required, *by]
     require_columns(reserved, schema)
     named = {**(levels or {}), **(reference if isinstance(reference, Mapping) else {})}
@@ -154,6 +184,8 @@ def make_spec(
     parsed = read_formula(
         formula, schema, zero=zero, factors=schema if is_table else named, reserved=reserved
     )
+    parsed = penalty.applied_to(parsed) if penalty else parsed
+    _check_shrinkage(parsed, kind)
     if parsed.parts[0].absorbed and not kind.takes_absorbed:
         others = " + ".join(parsed.variables[i].source.text for i in parsed.parts[0].absorbed)
         fix = (
@@ -179,4 +211,4 @@ def make_spec(
         first = {key: label(v) for name, v in (reference or {}).items() for key in keys(name)}
     order = {key: list(map(label, v)) for name, v in (levels or {}).items() for key in keys(name)}
     own = {role: _for_model(measure, schema) for role, measure in given.items()}
-    return Spec(parsed, kind, own, zero, required, first, order, is_table, by, left_out)
+    return Spec(parsed, kind, own, zero, required, first, order, is_table, by, left_out, penalty)

@@ -42,7 +42,8 @@ def can_stack(spec: Spec) -> bool:
     expressions = (own for own in spec.measures.values() if isinstance(own, pl.Expr))
     is_by_row = all(own.meta.is_row_separable() for own in expressions)
     has_own_reference = LARGEST in spec.reference.values()
-    return is_plain and is_by_row and not (has_own_reference or spec.formula.parts[0].absorbed)
+    is_special = has_own_reference or spec.formula.parts[0].absorbed or spec.is_shrunk
+    return is_plain and is_by_row and not is_special
 
 
 @dataclass(frozen=True, eq=False)

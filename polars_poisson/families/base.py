@@ -12,7 +12,7 @@ from polars_poisson.core.blocks import Block
 from polars_poisson.core.group_axis import PerGroup
 from polars_poisson.families.special import count_mean
 from polars_poisson.solver.climbing import Problem
-from polars_poisson.solver.objective import RowModel
+from polars_poisson.solver.objective import CurvatureSlopes, RowModel
 from polars_poisson.solver.solution import Predictor, Solution
 
 
@@ -30,6 +30,7 @@ class Family(RowModel, ABC):
     # Whether the totals of a cell say all that its rows say about the coefficients.
     sums_suffice: ClassVar[bool] = False
     takes_absorbed: ClassVar[bool] = False
+    takes_shrinkage: ClassVar[bool] = False
     # Without a likelihood, the errors are scaled by Pearson's dispersion, and tests use t and F.
     has_likelihood: ClassVar[bool] = True
     has_deviance: ClassVar[bool] = True
@@ -80,6 +81,14 @@ class Family(RowModel, ABC):
     def for_profile(self) -> "Family | None":
         """The family with its extra parameter held, or None if there are no profile limits."""
         return self if len(self.parts) == 1 else None
+
+    def observed(self) -> RowModel:
+        """The full loss and the observed curvature, with log theta as a second predictor if any."""
+        return self
+
+    def curvature_slopes(self, block: Block, eta: Array) -> CurvatureSlopes:
+        """Needed by a family that `takes_shrinkage`."""
+        raise NotImplementedError
 
     def scores(self, block: Block, etas: Sequence[Array]) -> tuple[Array, ...]:
         return self.terms(block, etas).scores

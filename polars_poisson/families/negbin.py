@@ -29,15 +29,16 @@ from polars_poisson.families.special import (
 from polars_poisson.families.theta import (
     GRID_STEP,
     FreeTheta,
+    HeldTheta,
     Sketch,
-    dips,
     grid,
     half_deviance,
     saturated_gap,
 )
 from polars_poisson.solver.climbing import Problem, climb, climb_cold, constant
+from polars_poisson.solver.linalg import dips
 from polars_poisson.solver.newton import ROUGH_LOSS
-from polars_poisson.solver.objective import RowTerms
+from polars_poisson.solver.objective import CurvatureSlopes, RowTerms
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.dense import cross_tables, joint_matrix
 
@@ -61,6 +62,7 @@ class NegativeBinomial(Family):
 
     name, title = "negbin", "Negative binomial regression"
     extra_parameters, at_boundary = 1, POISSON.name
+    takes_shrinkage = True
     per_group = ("size",)
 
     @property
@@ -86,6 +88,17 @@ class NegativeBinomial(Family):
             curvature *= (self._theta + y) / spread
         loss = 2 * total(half_deviance(y, mean, self._theta)[0], mass)
         return RowTerms(loss, total((y - mean) / mean, score), (score,), (curvature,))
+
+    def observed(self) -> HeldTheta:
+        return HeldTheta(self.size)
+
+    def curvature_slopes(self, block: Block, eta: Array) -> CurvatureSlopes:
+        mean, theta = count_mean(eta, block.exposure), self._theta
+        share, shifted = theta / (theta + mean), theta + block.y
+        weights = scaled(mean * share * shifted / (theta + mean), block.mass)
+        by_theta = 2 * mean / (theta + mean) - block.y / shifted
+        slopes = 2 * share - 1, 1 - 6 * share * (1 - share), by_theta
+        return CurvatureSlopes(weights, *(weights * slope for slope in slopes))
 
     def from_scratch(self, problem: Problem, predictors: Sequence[Predictor]) -> Solution:
         return _from_poisson(problem, POISSON.from_scratch(problem, predictors))

@@ -18,14 +18,14 @@ from polars_poisson.families.special import (
     positive_mean,
 )
 from polars_poisson.solver.climbing import Problem, climb, climb_cold
-from polars_poisson.solver.objective import RowTerms
+from polars_poisson.solver.objective import CurvatureSlopes, RowTerms
 from polars_poisson.solver.solution import Predictor, Solution
 
 
 @dataclass(frozen=True, eq=False)
 class Poisson(Family):
     name, title = "poisson", "Poisson regression"
-    sums_suffice = takes_absorbed = True
+    sums_suffice = takes_absorbed = takes_shrinkage = True
     fixes_variance = True
     remedies: ClassVar[tuple[str, ...]] = ("quasipoisson", "negbin")
 
@@ -55,6 +55,9 @@ class Poisson(Family):
 
     def curvature(self, block: Block, etas: Sequence[Array]) -> Array:
         return scaled(count_mean(etas[0], block.exposure), block.mass)
+
+    def curvature_slopes(self, block: Block, eta: Array) -> CurvatureSlopes:
+        return CurvatureSlopes(weights := self.curvature(block, [eta]), weights, weights)
 
     def variance(self, etas: Sequence[Array], mean: Array) -> Array:
         return mean

@@ -1,6 +1,7 @@
 """The negative binomial's likelihood as a function of theta, and a cheap look at its shape."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from polars_poisson.core.arrays import Array, Scatter, floats, or_ones, scaled, total
 from polars_poisson.core.blocks import Block
 from polars_poisson.families.special import TINY, by_count, log_ratio, positive_mean, stirling_error
+from polars_poisson.solver.linalg import dips
 from polars_poisson.solver.objective import RowModel, RowTerms
 
 # No peak of the profile is narrower than about one unit of log theta.
@@ -71,19 +73,21 @@ class FreeTheta(RowModel):
         return RowTerms.weighted(loss, np.nan * loss, (theta * u, by_theta), curvatures, mass)
 
 
+@dataclass(frozen=True)
+class HeldTheta(FreeTheta):
+    """The same terms, at a theta that is given."""
+
+    theta: float
+
+    def terms(self, block: Block, etas: Sequence[Array]) -> RowTerms:
+        return super().terms(block, [etas[0], np.log([self.theta])])
+
+
 def grid(largest_count: float, largest_mean: float) -> Array:
     """From a theta that is all but Poisson for every row, downwards."""
     top = np.log(20 * max(largest_count, min(largest_mean, 1e3 * largest_count)))
     thetas: Array = np.exp(np.arange(top, np.log(_LEAST_THETA), -GRID_STEP))
     return thetas
-
-
-def dips(losses: Array) -> Array:
-    """Which entries along the first axis are below their neighbours."""
-    wall = np.full((1, *losses.shape[1:]), np.inf)
-    padded = np.concatenate([wall, losses, wall])
-    is_dip: Array = (losses < padded[:-2]) & (losses <= padded[2:])
-    return is_dip
 
 
 class Sketch(NamedTuple):

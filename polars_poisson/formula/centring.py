@@ -29,6 +29,8 @@ def centred(encoding: Encoding, centres: Mapping[str, float]) -> Encoding:
     """Centre each number, by its source text, for which that gives the same model."""
     for k, variable in enumerate(encoding.variables):
         if variable.kind == "number" and variable.source.text in centres:
+            if _would_move_shrunk(encoding, k):
+                continue
             item = replace(encoding.learnt[k], basis=Centred(centres[variable.source.text]))
             trial = replace(
                 encoding, learnt=(*encoding.learnt[:k], item, *encoding.learnt[k + 1 :])
@@ -39,6 +41,13 @@ def centred(encoding: Encoding, centres: Mapping[str, float]) -> Encoding:
                 continue
             encoding = trial
     return encoding
+
+
+def _would_move_shrunk(encoding: Encoding, position: int) -> bool:
+    """Only the intercept may take up a centre beside coefficients that are drawn towards zero."""
+    part = encoding.parts[0]
+    interacts = any(position in term and len(term) > 1 for term in part.terms)
+    return bool(part.shrunk) and (interacts or not part.intercept)
 
 
 def uncentred(encoding: Encoding) -> Encoding:

@@ -19,18 +19,21 @@ Typed = tuple[pl.Expr, pl.DataType]
 
 MAX_OPERANDS = 500
 OFF_DIAGONAL = "(off diagonal)"
-WHOLE_TERM_FUNCTIONS = ("offset", "scale", "poly", "ns", "score")
+WHOLE_TERM_FUNCTIONS = ("offset", "scale", "poly", "ns", "s", "score")
 
 _ELEMENTWISE = ("log", "log1p", "log10", "sqrt", "exp", "abs", "floor")
 _FUNCTIONS = (*_ELEMENTWISE, "I", "C", "factor", "clip", "cut", "diag", "symm")
 _REPLACEMENTS = {
     **dict.fromkeys(
-        ("bs", "cr", "cs", "rcs", "s", "spline", "pspline"), "For a curve, write ns(x, 4)."
+        ("bs", "cr", "cs", "rcs", "spline", "pspline"), "For a curve, write s(x) or ns(x, 4)."
     ),
     **dict.fromkeys(
         ("lag", "lead", "shift", "diff"),
         "Make the column first, on rows sorted by time: "
         "with_columns(earlier=pl.col('x').shift(1)), with .over('id') for a panel.",
+    ),
+    **dict.fromkeys(
+        ("te", "ti", "t2"), "Surfaces are not supported. Write s(x, by=g), or ns * ns."
     ),
     "relevel": "Pass reference={'column': 'level'}.",
     "ln": "Write log(x).",

@@ -12,10 +12,10 @@ import polars as pl
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.blocks import Coding, Term
-from polars_poisson.formula.bases import Basis
-from polars_poisson.formula.terms import Part, Variable
+from polars_poisson.formula.bases import Basis, Smooth
+from polars_poisson.formula.terms import Part, Variable, term_name
 
-INTERCEPT = "(Intercept)"
+INTERCEPT, SPARE = "(Intercept)", "(a new level)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,20 +42,26 @@ class Learnt:
 
     @property
     def size(self) -> int:
-        """The number of levels of a factor, or of columns of anything else."""
-        is_coded = self.is_factor and self.levels is not None
-        return len(self.levels) if is_coded and self.levels is not None else self.variable.degree
+        """The number of codes of a factor, or of columns of anything else."""
+        if self.is_factor and self.levels is not None:
+            return len(self.levels) + self.has_spare
+        return len(self.basis.roughness) if isinstance(self.basis, Smooth) else self.variable.degree
+
+    @property
+    def has_spare(self) -> bool:
+        """A shrunk factor has a last code that no fitted row has, which serves new levels."""
+        return self.variable.effect != "fixed"
 
     @cached_property
     def _dtype(self) -> pl.Enum:
         return pl.Enum([] if self.levels is None else self.levels)
 
     def positions(self, labels: pl.Series) -> Array:
-        """Each label's place among the levels, or -1."""
+        """Each label's place among the levels, or else the spare code, or -1."""
         if self.levels is not None and labels.equals(self.levels):
             return np.arange(len(labels))
         codes = labels.cast(self._dtype, strict=False).to_physical()
-        return codes.cast(pl.Int64).fill_null(-1).to_numpy()
+        return codes.cast(pl.Int64).fill_null(self.size - 1 if self.has_spare else -1).to_numpy()
 
 
 class Coefficient(NamedTuple):
@@ -65,6 +71,13 @@ class Coefficient(NamedTuple):
     variable: str
     level: str | None
     term: int
+
+
+class Curve(NamedTuple):
+    name: str
+    term: int
+    columns: Array
+    roughness: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +114,53 @@ class Encoding:
     def codings(self) -> list[list[tuple[Coding, ...]]]:
         return [part.codings(self.variables) for part in self.parts]
 
+    @cached_property
+    def has_smooths(self) -> bool:
+        return any(variable.kind == "s" for variable in self.variables)
+
+    @cached_property
+    def random(self) -> list[int]:
+        return [k for k, variable in enumerate(self.variables) if variable.effect == "random"]
+
+    @cached_property
+    def lead(self) -> int | None:
+        """The random factor with most levels. Like an absorbed one, it has no columns."""
+        return max(self.random, key=lambda k: self.learnt[k].size, default=None)
+
+    def columns(self, term: int) -> Array:
+        """Those of a term of the first part."""
+        sizes = [math.prod(self.shape(0, k)) for k in range(term + 1)]
+        return np.arange(sizes[-1]) + sum(sizes[:-1]) + self.parts[0].intercept
+
+    def places(self, random: int) -> Array:
+        """Where a random factor's effects are in the vector of coefficients."""
+        if random == self.lead:
+            return np.arange(self.learnt[random].size) + self.width(0)
+        return self.columns(self.parts[0].terms.index((random,)))
+
+    @cached_property
+    def curves(self) -> list["Curve"]:
+        """One for each `s()`, or for each level of its `by`."""
+        found = []
+        for index in self.parts[0].shrunk:
+            *by, item = sorted(
+                (self.learnt[i] for i in self.parts[0].terms[index]),
+                key=lambda own: own.variable.kind == "s",
+            )
+            if isinstance(item.basis, Smooth):
+                grid = self.columns(index).reshape(self.shape(0, index), order="F")
+                grid = grid.T if self.learnt[self.parts[0].terms[index][0]] is item else grid
+                ends = [f"[{label}]" for label in by[0].labels] if by else [""]
+                for end, columns in zip(ends, np.atleast_2d(grid), strict=True):
+                    found.append(
+                        Curve(item.variable.name + end, index, columns, item.basis.roughness)
+                    )
+        return found
+
     def shape(self, part: int, term: int) -> list[int]:
         """How many columns each variable of a term contributes."""
+        if self.parts[part].terms[term] == (self.lead,):
+            return [0]
         pairs = zip(self.parts[part].terms[term], self.codings[part][term], strict=True)
         return [self.learnt[i].size - (self.learnt[i].is_factor and c != "full") for i, c in pairs]
 
@@ -115,7 +173,7 @@ class Encoding:
         return sum(map(self.width, range(len(self.parts))))
 
     def term_name(self, part: int, term: int) -> str:
-        return ":".join(self.variables[i].name for i in self.parts[part].terms[term])
+        return term_name(self.variables, self.parts[part].terms[term])
 
     def design_terms(self, part: int, *, sum_coded: bool = False) -> list[Term]:
         """The columns in R's order, where a term's first variable varies fastest."""
@@ -125,6 +183,8 @@ class Encoding:
             shape = self.shape(part, index)
             grid = np.arange(start, start + math.prod(shape)).reshape(shape, order="F")
             start += grid.size
+            if term == (self.lead,):
+                continue
             coded = [k for k, i in enumerate(term) if self.learnt[i].is_factor]
             numeric = [k for k in range(len(term)) if k not in coded]
             codings = tuple(
@@ -158,7 +218,8 @@ class Encoding:
 def _column_names(item: Learnt, count: int) -> list[tuple[str, str | None]]:
     name = item.variable.name
     if item.is_factor:
-        return [(f"{name}[{level}]", level) for level in item.labels[item.size - count :]]
-    if item.variable.kind in ("poly", "ns"):
+        labels = [*item.labels, *[SPARE] * item.has_spare][item.size - count :] if count else []
+        return [(f"{name}[{level}]", level) for level in labels]
+    if item.variable.kind in ("poly", "ns", "s"):
         return [(f"{name}[{k + 1}]", None) for k in range(count)]
     return [(name, None)]

@@ -1,6 +1,6 @@
 """R's algebra of model terms, and the variables that they are made of."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
@@ -15,20 +15,26 @@ from polars_poisson.formula.syntax import Node, parse_expression, parse_formula
 
 MAX_TERMS = 5_000
 MAX_DEGREE = 50
-_MAX_PAIRINGS = 1_000_000
+_MAX_PAIRINGS, _MAX_KNOTS = 1_000_000, 500
 
-VariableKind = Literal["factor", "number", "score", "scale", "poly", "ns"]
+VariableKind = Literal["factor", "number", "score", "scale", "poly", "ns", "s"]
+Effect = Literal["fixed", "random", "penalised"]
 
 
 @dataclass(frozen=True)
 class Variable:
-    """One factor or numeric basis. `source` is what it reads from each row."""
+    """One factor or numeric basis. `source` is what it reads from each row.
+
+    The `degree` of an `s()` is its `k`, or 0 for the default.
+    """
 
     name: str
     kind: VariableKind
     source: Node
     degree: int = 1
     knots: tuple[float, ...] | None = None
+    period: float | None = None
+    effect: Effect = "fixed"
 
     @property
     def reads_levels(self) -> bool:
@@ -36,7 +42,7 @@ class Variable:
 
     @property
     def is_learnt(self) -> bool:
-        return self.kind in ("scale", "poly", "ns")
+        return self.kind in ("scale", "poly", "ns", "s")
 
     @property
     def columns(self) -> list[str]:
@@ -45,20 +51,28 @@ class Variable:
 
 @dataclass(frozen=True)
 class Part:
-    """The terms of one linear predictor, each as positions among the formula's variables."""
+    """The terms of one linear predictor, each as positions among the formula's variables.
+
+    `shrunk` numbers the terms that are smooth, random or penalised.
+    """
 
     terms: tuple[tuple[int, ...], ...]
     intercept: bool
     absorbed: tuple[int, ...] = ()
+    shrunk: tuple[int, ...] = ()
 
     def codings(self, variables: tuple[Variable, ...]) -> list[tuple[Coding, ...]]:
         """R's rule: a factor loses its first level where an earlier term spans the rest.
 
-        Without an intercept, the first factor of the model keeps all its levels.
+        Without an intercept, the first factor of the model keeps all its levels. So does
+        every factor of a shrunk term.
         """
         earlier = [{factor} for factor in self.absorbed]
         constant_spanned, result = self.intercept, []
-        for term in self.terms:
+        for index, term in enumerate(self.terms):
+            if index in self.shrunk:
+                result.append(tuple[Coding, ...](["full"] * len(term)))
+                continue
             codings: list[Coding] = []
             for position in term:
                 rest = set(term) - {position}
@@ -80,6 +94,28 @@ class Formula:
     variables: tuple[Variable, ...]
     parts: tuple[Part, ...]
     offsets: tuple[Node, ...]
+
+    @property
+    def has_smooths(self) -> bool:
+        return any(variable.kind == "s" for variable in self.variables)
+
+    @property
+    def has_random(self) -> bool:
+        return any(variable.effect == "random" for variable in self.variables)
+
+    def term_name(self, part: int, term: int) -> str:
+        return term_name(self.variables, self.parts[part].terms[term])
+
+
+def term_name(variables: Sequence[Variable], term: tuple[int, ...]) -> str:
+    own = [variables[i] for i in term]
+    if own[0].effect == "random":
+        return f"(1 | {own[0].name})"
+    return ":".join(v.name for v in [v for v in own if v.kind == "s"] or own)
+
+
+def fewest_knots(period: float | None) -> int:
+    return 3 if period is None else 4
 
 
 def factor_of(name: str) -> Variable:
@@ -104,6 +140,8 @@ def read_formula(
         if len(right.args) > 2:
             raise right.args[2].error("A formula has at most one '|'. Join factors with '+'.")
         right, absorbed = right.args
+        if right.text.endswith("+ 1") and len(right.args) > 1:
+            raise absorbed.error(f"A random intercept needs its brackets: (1 | {absorbed.text}).")
     apart = [response, *_offsets_in(right), *([absorbed] if absorbed else [])]
     taken = {*reserved, *(name.value for node in apart for name in node.names())}
     algebra = _Algebra(schema, factors, [name for name in schema if name not in taken])
@@ -150,6 +188,7 @@ class _Algebra:
         self.variables: dict[Variable, int] = {}
         self.offsets: dict[str, Node] = {}
         self.mentioned: dict[int, None] = {}
+        self.shrunk: set[int] = set()
         self.intercept = True
         self.pairings = 0
 
@@ -157,25 +196,73 @@ class _Algebra:
         self.intercept, self.mentioned = True, {}
         masks = sorted(self.expand(node, adding=True), key=int.bit_count)
         terms = [tuple(i for i in self.mentioned if mask >> i & 1) for mask in masks]
+        shrunk = tuple(k for k, mask in enumerate(masks) if mask in self.shrunk)
         if absorbed is None:
             if not (terms or self.intercept or self.offsets):
                 raise node.error("The model has no terms and no intercept.")
-            return Part(tuple(terms), self.intercept)
+            return Part(tuple(terms), self.intercept, (), shrunk)
         added = set(absorbed.operators) == {"+"}
-        factors = dict.fromkeys(map(self._absorbed, absorbed.args if added else [absorbed]))
-        return Part(tuple(terms), True, tuple(factors))
+        factors = dict.fromkeys(
+            map(self._position, map(self._grouping, absorbed.args if added else [absorbed]))
+        )
+        return Part(tuple(terms), True, tuple(factors), shrunk)
 
-    def _absorbed(self, node: Node) -> int:
+    def _grouping(self, node: Node) -> Variable:
+        """A factor after a bar."""
         if set(node.operators) == {":"}:
             for arg in node.args:
                 Compiler(self.schema).factor(arg)
-            return self._position(Variable(node.text, "factor", node))
+            return Variable(node.text, "factor", node)
         if node.kind not in ("name", "call"):
-            raise node.error("After '|', name factors joined by '+', or pairs such as a:b.")
+            raise node.error("After '|', name factors, or combinations such as a:b.")
+        if node.kind == "name":
+            Compiler(self.schema).factor(node)
         variable = self._variable(node)
         if variable.kind not in ("factor", "number"):
-            raise node.error("Only factors can be absorbed.")
-        return self._position(replace(variable, kind="factor"))
+            raise node.error("Only factors can follow '|'.")
+        return replace(variable, kind="factor")
+
+    def _random(self, node: Node) -> list[int]:
+        left, right, *more = node.args
+        if left.text != "1" or more:
+            raise node.error(
+                "Random slopes are not supported. Write a random intercept as (1 | g), "
+                "or a curve for each level as s(x, by=g)."
+            )
+        if right.operators[:1] == ("+",):
+            raise right.error("Give each factor brackets of its own: (1 | a) + (1 | b).")
+        groupings, outer = [], list[Node]()
+        for inner in right.args if set(right.operators) == {"/"} else [right]:
+            outer += inner.args if set(inner.operators) == {":"} else [inner]
+            joints = (":",) * (len(outer) - 1)
+            groupings.append(
+                Node("chain", "", tuple(outer), joints, right.place) if joints else inner
+            )
+        masks = [
+            1 << self._position(replace(self._grouping(g), effect="random")) for g in groupings
+        ]
+        self.shrunk.update(masks)
+        return masks
+
+    def _smooth(self, node: Node) -> int:
+        if len(node.args) > 1 and node.args[1].kind == "name":
+            raise node.args[1].error("s() takes one number. For a curve by level, write by=g.")
+        found = arguments(node, "x", "k", "by", "period", optional=3)
+        Compiler(self.schema).number(found["x"])
+        period = constant(found["period"]) if "period" in found else None
+        k = _whole(found["k"], _MAX_KNOTS) if "k" in found else 0
+        if period is not None and period <= 0:
+            raise found["period"].error("The period must be positive.")
+        if 0 < k < (least := fewest_knots(period)):
+            raise found["k"].error(f"This curve needs k={least} or more.")
+        mask = 0
+        if "by" in found:
+            if (by := self._variable(found["by"])).kind != "factor":
+                raise found["by"].error(f"by= takes a factor. Write C({found['by'].text}).")
+            mask = 1 << self._position(by)
+        mask |= 1 << self._position(Variable(node.text, "s", found["x"], k, period=period))
+        self.shrunk.add(mask)
+        return mask
 
     def _position(self, variable: Variable) -> int:
         position = self.variables.setdefault(variable, len(self.variables))
@@ -197,6 +284,10 @@ class _Algebra:
                     raise node.error("An offset is added. To subtract one, write offset(-x).")
                 self.offsets[offset.text] = offset
                 return []
+            case "call" if node.value == "s":
+                return [self._smooth(node)]
+            case "group" if node.args[0].operators[:1] == ("|",):
+                return self._random(node.args[0])
             case "name" | "call":
                 return [1 << self._position(self._variable(node))]
             case "group":
@@ -216,11 +307,6 @@ class _Algebra:
             if op == "^":
                 left = self._power(node, left, arg)
                 continue
-            if op == "|":
-                raise node.error(
-                    "There are no random effects. "
-                    "Absorb the factor, as in y ~ x | g, or pass cluster='g'."
-                )
             if op not in ("+", "-", ":", "*", "/", "%in%"):
                 raise node.error(f"'{op}' does not join model terms. Put it inside I(...).")
             right = self.expand(arg, adding=adding != (op == "-"))
@@ -245,6 +331,11 @@ class _Algebra:
         return terms
 
     def _cross(self, node: Node, left: list[int], right: list[int]) -> list[int]:
+        if self.shrunk & {*left, *right}:
+            raise node.error(
+                "s() and (1 | g) cannot be part of an interaction. "
+                "Write s(x, by=g) for a curve by level, or (1 | a:b) for a combination."
+            )
         self.pairings += len(left) * len(right)
         return self._unique(node, (a | b for a in left for b in right))
 

@@ -16,6 +16,7 @@ from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.stacks import FitData
 from polars_poisson.families.poisson import POISSON
 from polars_poisson.families.special import TINY, count_mean
+from polars_poisson.inference.covariance.leverage import Leverage, RandomShare
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.solver.products import Form
 from polars_poisson.solver.solution import Solution
@@ -61,6 +62,7 @@ def goodness_of_fit(estimates: Estimates, dataset: Dataset) -> pl.DataFrame:
     df = (
         rows - solution.effects_rank - sum(len(predictor.free) for predictor in solution.predictors)
     )
+    df = df if solution.shrinkage is None else round(rows - solution.edf)
     messages: list[str | None]
     if df <= 0:
         messages = ["The model is saturated, so there is nothing to test."] * 2
@@ -108,17 +110,19 @@ def dispersion_test(estimates: Estimates, dataset: Dataset) -> pl.DataFrame:
         )
     solution, nobs = estimates.solution, estimates.statistics.nobs
     first, second = dataset.rows().reduce(partial(_dispersion_sums, solution), solution.block_rows)
+    if solution.shrinkage:  # Many effects leave the residuals too small, each by its leverage.
+        first += solution.edf
     mean = first / nobs if estimates.statistics.df_residual > 0 else np.nan
     with np.errstate(all="ignore"):
         statistic = mean / np.sqrt((second - first * mean) / (nobs - 1) / nobs)
     return output(estimate=mean + 1, statistic=statistic, p_value=scipy.special.ndtr(-statistic))
 
 
-def _spread_sums(solution: Solution, form: Form, scale: Array, block: Block) -> Array:
+def _spread_sums(solution: Solution, leverage: Leverage, scale: Array, block: Block) -> Array:
     """Squared scores, their mean under the model, and their variance, all weighted by x'Bx."""
     single, family = replace(block, freq=None), solution.family
     products, etas = solution.evaluate(single)
-    reach, score = products[0].quadratic(form), family.scores(single, etas)[0]
+    reach, score = leverage(products[0]), family.scores(single, etas)[0]
     variance, cumulant = (
         scaled(k, block.weight) for k in family.score_cumulants(etas, block.exposure)
     )
@@ -137,7 +141,7 @@ def error_ratio(estimates: Estimates, data: FitData | None) -> PerGroup:
     Pearson's ratio would not do: a short exposure with an event makes it huge, and moves no error.
     """
     found = estimates.statistics
-    if data is None or estimates.covariance.vcov.is_robust:
+    if data is None or estimates.covariance.vcov.is_robust or estimates.spec.penalty:
         return found.nobs * np.nan
     if not isinstance(data, Dataset):
         return _error_ratio(estimates, data.rows())
@@ -152,7 +156,12 @@ def _error_ratio(estimates: Estimates, rows: Source) -> PerGroup:
     solution, found, count = estimates.solution, estimates.statistics, estimates.solution.count
     size = len(count.free)
     form = Form.of(count.design, count.free, estimates.covariance.bread[..., :size, :size])
-    kernel = partial(_spread_sums, solution, form, along_rows(found.scale))
+    kernel = partial(
+        _spread_sums,
+        solution,
+        Leverage(form, RandomShare.of(solution, count)),
+        along_rows(found.scale),
+    )
     observed, expected, variance = rows.reduce(kernel, solution.block_rows)
     is_known = (found.df_residual > 0) & (expected > _NO_SPREAD * found.scale**2) & (variance > 0)
     with np.errstate(all="ignore"):

@@ -13,7 +13,7 @@ from polars_poisson.core.group_axis import PerGroup, taken
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals
 from polars_poisson.formula.centring import uncentring
-from polars_poisson.formula.encoding import Coefficient, Encoding
+from polars_poisson.formula.encoding import SPARE, Coefficient, Encoding
 from polars_poisson.inference.covariance.base import Covariance
 from polars_poisson.inference.statistics import Statistics
 from polars_poisson.solver.design import Design, Layout, lay_out
@@ -44,6 +44,8 @@ def design_of(
 ) -> Design:
     absorbed = [encoding.slots[i] for i in encoding.parts[part].absorbed]
     terms, sizes = encoding.design_terms(part, sum_coded=sum_coded), encoding.sizes
+    if encoding.lead is not None:
+        return Design(Layout(terms, sizes, [encoding.slots[encoding.lead]], sheet_cells=0))
     return Design(
         Layout(terms, sizes, expand=True) if stacked else lay_out(terms, sizes, absorbed, rows)
     )
@@ -103,7 +105,7 @@ class Estimates:
         parts = []
         for own in self.solution.predictors:
             status = np.where(own.aliased, Status.ALIASED, own.separated * Status.SEPARATED)
-            if own.design.layout.absorbed:
+            if self.encoding.parts[0].absorbed:
                 status[0] = Status.ABSORBED
             if self.groups:
                 status[~owned_columns(own.design, self.level_totals, len(status))] = Status.ABSENT
@@ -113,6 +115,16 @@ class Estimates:
             is_reached = abs(self.uncentring) @ (status == Status.SEPARATED) > 0
             status[is_reached & (status == Status.OK)] = Status.SEPARATED
         return status
+
+    @cached_property
+    def is_listed(self) -> Array:
+        """The columns that `tidy` shows: not those of curves, random effects or new levels."""
+        part = self.encoding.parts[0]
+        if not part.shrunk:
+            return np.ones(len(self.names), bool)
+        if self.spec.penalty:
+            return np.array([SPARE not in (name.level or "") for _, name in self.names])
+        return np.array([name.term not in part.shrunk for _, name in self.names], bool)
 
     @cached_property
     def uncentring(self) -> "scipy.sparse.csr_array | None":
@@ -147,9 +159,10 @@ class Estimates:
         variances = np.zeros(self.coefficients.shape)
         variances[..., self.free] = self.covariance.variances()
         if self.uncentring is not None or any(p.design.derived for p in self.solution.predictors):
-            rows = self.to_solver(self.as_fitted(np.eye(len(variances))))
-            variances = self.covariance.variances(rows)
-        errors: Array = np.sqrt(np.where(self.status == Status.OK, variances, np.nan))
+            rows = self.to_solver(self.as_fitted(np.eye(len(variances))[self.is_listed]))
+            variances[self.is_listed] = self.covariance.variances(rows)
+        is_known = (self.status == Status.OK) & self.covariance.vcov.has_errors
+        errors: Array = np.sqrt(np.where(is_known, variances, np.nan))
         return errors
 
     @cached_property

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.arrays import Array, scaled, total
+from polars_poisson.core.arrays import Array, Scatter, scaled, total
 from polars_poisson.core.blocks import Block
 from polars_poisson.core.columns import flattened, output, refuse_overwrite, with_keys
 from polars_poisson.core.errors import (
@@ -26,6 +26,7 @@ from polars_poisson.data.totals import risk_and_events
 from polars_poisson.formula.encoding import Learnt
 from polars_poisson.inference import wald
 from polars_poisson.inference.estimates import Estimates, Status
+from polars_poisson.inference.shrunk import random_effects
 from polars_poisson.inference.vanishing import Vanishing
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Solution, free_part
@@ -35,17 +36,20 @@ def _position(estimates: Estimates, name: str) -> int:
     """Where a factor stands among the variables. Its column must not enter in another way too."""
     encoding = estimates.encoding
     used = {i for part in encoding.parts for term in part.terms for i in term}
+    used -= set(encoding.random)
     factors = {encoding.variables[i].name: i for i in sorted(used) if encoding.learnt[i].is_factor}
     by_column = {encoding.variables[i].columns[0]: i for i in factors.values()}
     if not isinstance(name, str):
         raise UsageError(f"Expected the name of one factor, not {name!r:.80}.")
     if (found := factors.get(name, by_column.get(name))) is None:
+        if name in (encoding.variables[i].name for i in encoding.random):
+            raise FitError(f"{name!r} is a random factor. Its levels are in random_effects().")
         raise FitError(
             f"{name!r} is not a factor among the model's terms. {suggestion(name, factors)}"
         )
     columns = set(encoding.variables[found].columns)
     for i, other in enumerate(encoding.variables):
-        if i != found and columns & set(other.columns):
+        if i != found and columns & set(other.columns) and other.effect != "random":
             raise FitError(
                 f"{name!r} cannot be set alone: {other.name!r} is made from the same column."
             )
@@ -97,9 +101,13 @@ def _counterfactual(
         mean = scaled(solution.family.mean(etas, block.exposure), block.mass)
         slopes = zip(products, solution.family.log_mean_slopes(etas), strict=True)
         events.append(total(mean))
-        gradients.append(
-            free_part(solution.predictors, [x.transposed(scaled(mean, s)) for x, s in slopes])
+        gradient = free_part(
+            solution.predictors, [x.transposed(scaled(mean, s)) for x, s in slopes]
         )
+        if solution.levels:
+            by_level = Scatter(products[0].levels[0], len(solution.levels.noise))(mean)
+            gradient = np.concatenate([gradient, by_level])
+        gradients.append(gradient)
     exposure = total(risk_and_events(block)[0])
     return _Counterfactual(np.stack(events, axis=-1), np.stack(gradients, axis=-2), exposure)
 
@@ -115,7 +123,7 @@ def _log_rates(estimates: Estimates, data: FitData | None, positions: Sequence[i
     """
     solution, encoding = estimates.solution, estimates.encoding
     slots = [encoding.slots[i] for i in positions]
-    settings = np.array(list(product(*(range(encoding.learnt[i].size) for i in positions))))
+    settings = np.array(list(product(*(range(len(encoding.learnt[i].labels)) for i in positions))))
     shifts_suffice = data is None or (
         _is_additive(estimates, positions) and _is_determined(estimates)
     )
@@ -126,6 +134,8 @@ def _log_rates(estimates: Estimates, data: FitData | None, positions: Sequence[i
             _counterfactual, solution, slots, tried, Vanishing.of(solution.count, source)
         )
         events, gradients, exposure = source.reduce(kernel, solution.block_rows)
+        if solution.levels:
+            gradients = solution.levels.condensed(gradients)
         with np.errstate(all="ignore"):
             events = np.where(events > 0, events, np.nan)  # A level without events has no estimate.
             values, gradients = np.log(events / along_rows(exposure)), gradients / events[..., None]
@@ -134,7 +144,10 @@ def _log_rates(estimates: Estimates, data: FitData | None, positions: Sequence[i
         shifts = shifts - shifts[0]
         shifts = np.where(estimates.estimable(shifts)[..., None], shifts, np.nan)
         values = values + np.vecdot(shifts, estimates.coefficients[..., None, :])
-        gradients = gradients + estimates.to_solver(shifts)
+        shifts = estimates.to_solver(shifts)
+        gradients = gradients + np.pad(
+            shifts, [(0, 0)] * (shifts.ndim - 1) + [(0, gradients.shape[-1] - shifts.shape[-1])]
+        )
     return _LogRates(values, gradients)
 
 
@@ -189,7 +202,7 @@ def adjusted_rates(
     numbers = {"rate": found.estimate, "std_error": found.estimate * errors}
     numbers |= {"conf_low": found.conf_low, "conf_high": found.conf_high}
     refuse_overwrite([item.variable.name], numbers, "Rename it first.")
-    return flattened(_keys(item, np.arange(item.size)).get_columns(), seen, numbers)
+    return flattened(_keys(item, np.arange(len(item.labels))).get_columns(), seen, numbers)
 
 
 def rate_ratios(
@@ -216,9 +229,10 @@ def rate_ratios(
     )
     item, seen = estimates.encoding.learnt[positions[-1]], _seen(estimates, positions[-1])
     references = seen.argmax(axis=-1)  # A group's own is the first level that it has.
-    bases = range(item.size) if pairs == "all" else np.unique(references)
-    versus, level = np.array([(a, b) for a in bases for b in range(a + 1, item.size)]).T
-    strata = np.repeat(np.arange(log_rates.shape[-1] // item.size), len(level))
+    size = len(item.labels)
+    bases = range(size) if pairs == "all" else np.unique(references)
+    versus, level = np.array([(a, b) for a in bases for b in range(a + 1, size)]).T
+    strata = np.repeat(np.arange(log_rates.shape[-1] // size), len(level))
     versus, level = (np.resize(side, len(strata)) for side in (versus, level))
     shown = (
         seen[..., level]
@@ -227,7 +241,7 @@ def rate_ratios(
     )
     if within is not None:
         shown &= _seen(estimates, positions[0])[..., strata]
-    top, bottom = strata * item.size + level, strata * item.size + versus
+    top, bottom = strata * size + level, strata * size + versus
     with np.errstate(invalid="ignore"):
         ratios = log_rates[..., top] - log_rates[..., bottom]
     ratios = np.where(np.isfinite(ratios), ratios, np.nan)
@@ -247,13 +261,21 @@ def rate_ratios(
 
 def relativities(estimates: Estimates, conf_level: float) -> pl.DataFrame:
     """Multipliers whose product, times the rate at the reference levels, is the fitted rate."""
-    encoding, frames = estimates.encoding, []
+    encoding, frames = estimates.encoding, list[tuple[Any, ...]]()
+    names = "factor", "level", "exposure", "events", "relativity", "conf_low", "conf_high"
     for index, term in enumerate(encoding.parts[0].terms):
         if not all(encoding.learnt[i].is_factor for i in term):
             continue
+        if term[0] in encoding.random:
+            own = random_effects(estimates, conf_level).filter(
+                factor=encoding.variables[term[0]].name
+            )
+            own = own.with_columns(pl.col("estimate", "conf_low", "conf_high").exp())
+            frames.append(tuple(own.rename({"estimate": "relativity"}).select(names)))
+            continue
         if len(term) == 1:
             item, slot = encoding.learnt[term[0]], encoding.slots[term[0]]
-            rows = level_rows(estimates, [slot], np.arange(item.size)[:, None])
+            rows = level_rows(estimates, [slot], np.arange(len(item.labels))[:, None])
             rows[:, [name.term != index for _, name in estimates.names]] = 0
             rows, levels, totals = rows - rows[0], item.labels, estimates.level_totals[slot]
             exposure = totals.exposure * (1 if estimates.spec.has_rate else np.nan)
@@ -262,7 +284,7 @@ def relativities(estimates: Estimates, conf_level: float) -> pl.DataFrame:
             at = [
                 k
                 for k, (part, name) in enumerate(estimates.names)
-                if (part, name.term) == (0, index)
+                if (part, name.term) == (0, index) and estimates.is_listed[k]
             ]
             rows = np.eye(len(estimates.names))[at]
             levels = [str(estimates.names[k][1].level) for k in at]
@@ -274,7 +296,6 @@ def relativities(estimates: Estimates, conf_level: float) -> pl.DataFrame:
         frames.append(
             (factor, levels, exposure, events, found.estimate, found.conf_low, found.conf_high)
         )
-    names = "factor", "level", "exposure", "events", "relativity", "conf_low", "conf_high"
     return output(
         **{name: [value for frame in frames for value in frame[k]] for k, name in enumerate(names)}
     )

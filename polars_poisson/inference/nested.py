@@ -36,8 +36,20 @@ class Candidate(NamedTuple):
     dataset: Dataset
 
 
+def _fixed_part(encoding: Encoding) -> Encoding:
+    """Without the random factors."""
+    if not encoding.random:
+        return encoding
+    part = encoding.parts[0]
+    kept = [k for k in range(len(encoding.learnt)) if k not in encoding.random]
+    terms = (term for k, term in enumerate(part.terms) if k not in part.shrunk)
+    fixed = Part(tuple(tuple(map(kept.index, term)) for term in terms), part.intercept)
+    return Encoding(tuple(encoding.learnt[k] for k in kept), (fixed,))
+
+
 def _joint_encoding(small: Encoding, large: Encoding) -> Encoding:
     """Blocks that serve both. The smaller model comes first, so its own designs still apply."""
+    small, large = _fixed_part(small), _fixed_part(large)
     shift = len(small.learnt)
     moved = (
         Part(
@@ -96,7 +108,8 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
     except (FormulaError, DataError) as error:
         raise FitError(f"The fits are not on the same data. {error}") from None
     noise = _NO_SCORE * max(1.0, np.nan_to_num(inner.statistics.dispersion))
-    if score_statistic(source, inner.solution, inner.solution.predictors) > noise:
+    is_plain = not inner.spec.is_shrunk
+    if is_plain and score_statistic(source, inner.solution, inner.solution.predictors) > noise:
         raise FitError(
             "The fits are not on the same rows: "
             f"{small.name!r} does not fit the data of {large.name!r}."
@@ -134,18 +147,50 @@ def _adds_theta(small: Candidate, large: Candidate, test: str) -> bool:
     return False
 
 
+def _added_variances(small: Candidate, large: Candidate) -> int:
+    inner, outer = (
+        {
+            frozenset(v.columns) if v.source.kind == "chain" else v.source.text: v.name
+            for v in own.estimates.encoding.variables
+            if v.effect == "random"
+        }
+        for own in (small, large)
+    )
+    if missing := [name for key, name in inner.items() if key not in outer]:
+        raise FitError(
+            f"The fits are not nested: {large.name!r} lacks (1 | {missing[0]}). "
+            "Give the smaller model first, or rank them with compare()."
+        )
+    return len(outer) - len(inner)
+
+
+def _choose_test(fits: Sequence[Candidate], test: str | None) -> str:
+    specs = [fit.estimates.spec for fit in fits]
+    if any(spec.formula.has_smooths or spec.penalty for spec in specs):
+        raise FitError(
+            "There is no valid test between fits with s() or penalty=, whose shrinkage is chosen "
+            "from the data. Test terms with fit.anova(), or rank the fits with compare()."
+        )
+    if not any(spec.is_shrunk for spec in specs):
+        return choose_test(test, fits[-1].estimates)
+    if test not in (None, "lr") or not all(spec.family.has_likelihood for spec in specs):
+        raise FitError("Fits with random intercepts are compared by their likelihood: test='lr'.")
+    return "lr"
+
+
 def nested_tests(fits: Sequence[Candidate], test: str | None) -> pl.DataFrame:
     largest = fits[-1].estimates
-    test = choose_test(test, largest)
-    rows = [(np.nan, np.nan, np.nan, False)]
+    test = _choose_test(fits, test)
+    rows = [(np.nan, np.nan, np.nan, 0)]
     for small, large in pairwise(fits):
         check_same_rows((small.name, small.dataset.passes), (large.name, large.dataset.passes))
-        at_boundary = _adds_theta(small, large, test)
+        at_boundary = _adds_theta(small, large, test) + _added_variances(small, large)
         df = large.estimates.solution.rank - small.estimates.solution.rank + at_boundary
         rows.append((df, *_difference(small, large, test), at_boundary))
     df, change, raw, boundary = np.array(rows, float).T
     statistic, p_value = tested(test, raw, df, largest)
-    # On the boundary, half the time the added theta changes nothing.
+    # Half the time, an added theta or variance is at its boundary and changes nothing. With several
+    # of them the p-value is an upper bound.
     without_theta = np.where(df > 1, scipy.special.chdtrc(df - 1, statistic), 0)
     return output(
         model=[fit.name for fit in fits],

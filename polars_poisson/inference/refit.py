@@ -14,10 +14,12 @@ from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.stacks import FitData
 from polars_poisson.inference.covariance.base import Vcov
 from polars_poisson.inference.estimates import Estimates, design_of, owned_columns
+from polars_poisson.inference.statistics import within_cells
 from polars_poisson.solver.climbing import Problem
 from polars_poisson.solver.linalg import independent, solve_symmetric
 from polars_poisson.solver.newton import Precision
 from polars_poisson.solver.products import Products
+from polars_poisson.solver.shrinkage.records import Shrinking, ShrunkTerm
 from polars_poisson.solver.solution import Predictor, Solution, free_part, free_slices
 from polars_poisson.solver.solve import solve
 from polars_poisson.solver.systems.absorbed import gather
@@ -32,6 +34,21 @@ _OF_CHEAP, _OF_STACK, _OF_COSTLY = Precision(1e-9), Precision(1e-7), Precision(1
 _NO_WEIGHT, _DEPENDENT, _SOLVED = 1e-200, 1e-12, 1e-8
 
 
+def _shrinking(data: FitData) -> Shrinking | None:
+    """The terms are the random factors, and then the curves."""
+    encoding = data.encoding
+    terms = [
+        ShrunkTerm(places, np.ones(len(places)), is_random=True)
+        for places in map(encoding.places, encoding.random)
+    ]
+    for curve in encoding.curves:
+        bends = curve.roughness > 0
+        terms.append(ShrunkTerm(curve.columns[bends], curve.roughness[bends], is_random=False))
+    if not terms:
+        return None
+    return Shrinking(terms, encoding.has_smooths, data.totals.nobs, within_cells(data))
+
+
 def problem_of(data: FitData, source: Source, *, sum_coded: bool = False) -> Problem:
     encoding, totals, rows, parts = data.encoding, data.totals, data.n_cells, data.encoding.parts
     rate, mean = totals.events / totals.exposure, totals.events / rows
@@ -40,7 +57,8 @@ def problem_of(data: FitData, source: Source, *, sum_coded: bool = False) -> Pro
             design_of(encoding, k, rows, sum_coded=sum_coded) for k in range(len(parts))
         )
         precision = _OF_CHEAP if rows <= _CHEAP_PASS_ROWS else _OF_COSTLY
-        return Problem(source, data.spec.family, designs, rate, mean, precision)
+        problem = Problem(source, data.spec.family, designs, rate, mean, precision)
+        return replace(problem, shrinking=_shrinking(data))
     designs = tuple(design_of(encoding, k, stacked=True) for k in range(len(parts)))
     owned = tuple(owned_columns(design, data.level_totals, len(rows)) for design in designs)
     return Problem(source, data.spec.family, designs, rate, mean, _OF_STACK, owned=owned)
@@ -77,7 +95,7 @@ def rebased(solution: Solution, dataset: Dataset) -> Solution:
         loss, tables = dataset.source().reduce(
             partial(_loss_and_tables, solution), solution.block_rows
         )
-    if not solution.count.design.layout.absorbed:
+    if not (solution.count.design.layout.absorbed or solution.shrinkage):
         solution = replace(solution, information=joint_matrix(solution.predictors, tables))
     return replace(solution, loss=max(loss, 0.0), deviance=max(loss, 0.0))
 
@@ -100,7 +118,7 @@ def restricted(solution: Solution, keep: Array, moves: Array) -> list[Predictor]
 def submodel(problem: Problem, full: Solution, columns: Sequence[Array]) -> Solution:
     """The fit on some columns of each part, from a warm start where the full fit allows one."""
     regular = all(p.is_regular and not p.separated.any() for p in full.predictors)
-    if regular and not problem.designs[0].layout.absorbed:
+    if regular and not (problem.designs[0].layout.absorbed or problem.shrinking):
         keep = np.concatenate(
             [np.isin(p.free, own) for p, own in zip(full.predictors, columns, strict=True)]
         )

@@ -11,8 +11,8 @@ from polars_poisson.core.blocks import Block
 from polars_poisson.core.group_axis import PerGroup, along_rows
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.stacks import FitData
-from polars_poisson.data.totals import Totals
 from polars_poisson.families.poisson import POISSON
+from polars_poisson.families.special import positive_mean
 from polars_poisson.solver.climbing import Problem, constant
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Predictor, Solution
@@ -21,6 +21,7 @@ from polars_poisson.solver.solution import Predictor, Solution
 _MOST_CANCELLATION = 1e6
 # Pearson's statistic below this share of the events is what rounding leaves of an exact fit.
 _EXACT_FIT = 1e-20
+_LEAST_RELATIVE_RESIDUAL = -0.9  # As in mgcv.
 
 
 class Statistics(NamedTuple):
@@ -45,6 +46,7 @@ class Statistics(NamedTuple):
     theta_std_error: PerGroup
     converged: PerGroup
     iterations: PerGroup
+    edf: PerGroup
 
 
 class _Losses(NamedTuple):
@@ -60,13 +62,22 @@ def _row_losses(solution: Solution, log_rate: PerGroup, block: Block) -> _Losses
     return _Losses(own.loss, own.loss, own.pearson, null.loss)
 
 
+def _relative_residuals(solution: Solution, block: Block) -> float:
+    """For Fletcher's (2012) correction of Pearson's dispersion, which mgcv makes."""
+    mean = positive_mean(solution.evaluate(block).etas[0], block.exposure)
+    return float(total(block.y / mean - 1, block.freq))
+
+
 def separated_rows(predictor: Predictor, block: Block) -> PerGroup:
     signs = Products(predictor.design, block).limit_signs(predictor.directions)
     return total((signs < 0) * 1.0, block.multiplicity)
 
 
-def _within_cells(totals: Totals, cells: Block) -> float:
+def within_cells(data: FitData) -> float:
     """The deviance of the rows about their cells' rates, which no model can reduce."""
+    if not (isinstance(data, Dataset) and data.cells and data.has_totals):
+        return 0.0
+    totals, cells = data.totals, data.cells.block
     between = scipy.special.xlogy(cells.y, cells.y / cells.exposure).sum()
     return float(2 * (totals.y_log_y - totals.y_log_exposure - between))
 
@@ -77,8 +88,8 @@ def _losses(data: FitData, problem: Problem, solution: Solution) -> _Losses:
     fitted = totals.events * (1 + log_rate) - totals.exposure * np.exp(log_rate)
     null = 2 * (totals.y_log_y - totals.y_log_exposure - fitted)
     found = _Losses(solution.loss, solution.deviance, solution.pearson, null)
-    if cells := data.cells if isinstance(data, Dataset) and data.has_totals else None:
-        deviance = found.loss + _within_cells(totals, cells.block)
+    if cells := isinstance(data, Dataset) and data.has_totals:
+        deviance = found.loss + within_cells(data)
         found = found._replace(loss=deviance, deviance=deviance)
     size = abs(totals.y_log_y) + abs(totals.y_log_exposure) + totals.events
     if np.any(size > _MOST_CANCELLATION * (found.deviance if cells else null)):
@@ -92,12 +103,16 @@ def _losses(data: FitData, problem: Problem, solution: Solution) -> _Losses:
 def statistics(data: FitData, problem: Problem, solution: Solution) -> Statistics:
     totals, family, count = data.totals, solution.family, solution.count
     loss, deviance, pearson, null = _losses(data, problem, solution)
-    residual = totals.nobs - solution.rank
-    dispersion = pearson / np.where(residual > 0, residual, np.nan)
+    parameters = solution.shrinkage.parameters if solution.shrinkage else solution.rank
+    left, loss = totals.nobs - solution.edf, loss + (solution.marginal_loss - solution.loss)
+    residual, dispersion = totals.nobs - parameters, pearson / np.where(left > 0, left, np.nan)
+    if data.spec.formula.has_smooths and not family.has_likelihood:
+        excess = data.rows().reduce(partial(_relative_residuals, solution), solution.block_rows)
+        dispersion /= 1 + max(excess / totals.nobs, _LEAST_RELATIVE_RESIDUAL)
     estimated = np.where(pearson > _EXACT_FIT * totals.events, dispersion, np.nan)
     variance = 1.0 if family.has_likelihood else estimated
     log_lik = (totals.saturated if family.has_likelihood else np.nan) - loss / 2
-    parameters = solution.rank + family.extra_parameters
+    parameters = parameters + family.extra_parameters
     found = Statistics(
         nobs=totals.nobs,
         n_dropped=data.n_dropped,
@@ -122,6 +137,7 @@ def statistics(data: FitData, problem: Problem, solution: Solution) -> Statistic
         theta_std_error=solution.theta_std_error,
         converged=solution.converged,
         iterations=solution.iterations,
+        edf=solution.edf,
     )
     zeros = np.zeros(np.shape(residual))[()]
     return Statistics(*(zeros + value for value in found))

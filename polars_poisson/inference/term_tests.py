@@ -18,6 +18,7 @@ from polars_poisson.data.stacks import FitData
 from polars_poisson.inference.covariance.base import ModelBased
 from polars_poisson.inference.estimates import Estimates, Status
 from polars_poisson.inference.refit import problem_of, recoded, score_statistic, submodel
+from polars_poisson.inference.shrunk import smooths
 from polars_poisson.inference.wald import wald_statistic
 from polars_poisson.solver.climbing import Problem
 from polars_poisson.solver.solution import Solution
@@ -36,6 +37,20 @@ class _Change(NamedTuple):
 
 def choose_test(test: str | None, estimates: Estimates) -> str:
     family = estimates.spec.family
+    if estimates.spec.penalty:
+        raise FitError(
+            "A penalised fit has no valid tests: its estimates are biased, and the data chose "
+            "them. "
+            "Judge it by path(), or by evaluate() on other rows."
+        )
+    if estimates.spec.is_shrunk:
+        check_choice("test", test or "wald", TESTS)
+        if test not in (None, "wald") and (estimates.encoding.has_smooths or test != "lr"):
+            raise FitError(
+                f"test={test!r} is not valid here. Smooths take only test='wald', since each refit "
+                "would have another smoothness. Random intercepts alone also take 'lr'."
+            )
+        return test or "wald"
     if test is None:
         return (
             "wald"
@@ -76,7 +91,8 @@ class _Hypothesis:
         terms = estimates.encoding.parts[part].terms
         wider = [k for k, other in enumerate(terms) if set(terms[term]) < set(other)]
         absent = {1: range(term + 1, len(terms)), 2: wider, 3: ()}[kind]
-        return cls(key, frozenset((part, k) for k in absent))
+        shrunk = estimates.encoding.parts[part].shrunk
+        return cls(key, frozenset((part, k) for k in absent if k not in shrunk))
 
     @property
     def null(self) -> Terms:
@@ -122,7 +138,7 @@ def _by_refitting(
                 score_statistic(problem.source, smaller, larger.predictors),
                 larger.rank - smaller.rank,
             )
-        return _Change(smaller.loss - larger.loss, larger.rank - smaller.rank)
+        return _Change(smaller.marginal_loss - larger.marginal_loss, larger.rank - smaller.rank)
 
     each(without, list({own.null for own in hypotheses}), parallel=share)
     return [change(without(own.null), without(own.absent)) for own in hypotheses]
@@ -136,6 +152,7 @@ def term_tests(
     keys = list(
         dict.fromkeys((part, name.term) for part, name in estimates.names if name.term >= 0)
     )
+    keys = [key for key in keys if key[1] not in encoding.parts[key[0]].shrunk]
     hypotheses = [_Hypothesis.of(estimates, kind, key) for key in keys]
     if kind == 3 and (aliased := estimates.status == Status.ALIASED).any():
         leave_alone(aliased.any(axis=-1))
@@ -144,6 +161,8 @@ def term_tests(
     # Coding matters only to the margins of interactions.
     has_margins = any(_Hypothesis.of(estimates, 2, key).absent for key in keys)
     sum_coded = kind == 3 and has_margins and bool(encoding.factors)
+    if sum_coded and encoding.random:
+        raise FitError("Type 3 tests of interactions are not supported with (1 | g). Use type=2.")
     at_zero = any(estimates.centring_reaches(_columns(estimates, own.null)) for own in hypotheses)
     leave_alone(np.full(estimates.groups, sum_coded or test == "rao"))
     if test == "wald" and not sum_coded:
@@ -172,4 +191,12 @@ def term_tests(
     )
     numbers = {"df": df, "statistic": statistic, "p_value": p_value}
     names = pl.Series("test", [test] * df.size, pl.String)
-    return flattened(labels.get_columns(), np.ones(df.shape, bool), numbers, names)
+    tests = flattened(labels.get_columns(), np.ones(df.shape, bool), numbers, names)
+    if not encoding.has_smooths:
+        return tests
+    curves = smooths(estimates).select(
+        "term", "statistic", "p_value", df="test_df", test=pl.lit("wald")
+    )
+    if np.isfinite(estimates.degrees):  # Every statistic here is a chi-square.
+        curves = curves.with_columns(pl.col("statistic") * pl.col("df"))
+    return pl.concat([tests, curves], how="diagonal_relaxed")

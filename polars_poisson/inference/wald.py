@@ -51,7 +51,14 @@ def wald_columns(
 
 
 def std_errors(estimates: Estimates, solver_rows: Array) -> Array:
-    covariance = estimates.covariance
+    """Rows may go on past the solver's columns, as those of `LevelCovariance.condensed` do."""
+    covariance, levels = estimates.covariance, estimates.solution.levels
+    if levels and solver_rows.shape[-1] > len(covariance.matrix):
+        rows, own = np.split(solver_rows, [levels.regression.width], axis=-1)
+        variances = np.vecdot(rows @ levels.joint(covariance.bread)[:, :-1], rows) + np.vecdot(
+            own, own
+        )
+        return np.asarray(np.sqrt(variances) * estimates.statistics.scale)
     variances = covariance.variances(solver_rows)
     is_undefined = np.isnan(variances) & np.isfinite(solver_rows).all(axis=-1)
     if covariance.vcov.is_robust and is_undefined.any():
@@ -120,7 +127,7 @@ def wald_statistic(estimates: Estimates, rows: Array) -> PerGroup:
 
 
 def covariance_frame(estimates: Estimates) -> pl.DataFrame:
-    shown = estimates.status != Status.ABSORBED
+    shown = (estimates.status != Status.ABSORBED) & estimates.is_listed
     solver = estimates.to_solver(estimates.as_fitted(np.eye(len(shown))[shown]))
     solver[np.isnan(estimates.std_errors[shown])] = np.nan
     matrix = solver @ estimates.covariance.matrix @ solver.T

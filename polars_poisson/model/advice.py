@@ -83,6 +83,15 @@ def _of_fit(estimates: Estimates, ratio: float) -> str | None:
         if ratio > 1
         else f"about {1 / ratio:.1f} times too large"
     )
+    if spec.formula.has_random:
+        fix = (
+            "family='negbin', or " * spec.family.fixes_variance + "a random intercept for every row"
+        )
+        more = "more" if ratio > 1 else "less"
+        return (
+            f"Within levels the counts vary {more} than the model assumes, so these errors are "
+            f"{size}." + f" Use {fix}." * int(ratio > 1)
+        )
     if "weights" in spec.measures:
         return (
             f"Beside robust errors, these are {size}. If the weights count identical rows, pass "

@@ -17,6 +17,7 @@ from polars_poisson.inference.covariance.base import Vcov
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.refit import problem_of
 from polars_poisson.inference.statistics import statistics
+from polars_poisson.model.penalised import solve_penalised
 from polars_poisson.solver.climbing import Problem
 from polars_poisson.solver.solution import Solution
 from polars_poisson.solver.solve import solve
@@ -33,7 +34,10 @@ class Settings:
 def _solved(data: FitData, source: Source) -> tuple[Problem, Solution]:
     check_events(data.spec, data.totals)
     problem = problem_of(data, source)
-    solution = solve(problem)
+    if isinstance(data, Dataset) and data.spec.penalty:
+        solution = solve_penalised(data, problem, data.spec.penalty)
+    else:
+        solution = solve(problem)
     leave_alone(np.logical_not(solution.converged))
     if solution.information is None or not np.isfinite(solution.loss).all():
         raise FitError(

@@ -15,6 +15,7 @@ from polars_poisson.data.schema import check_spec
 from polars_poisson.data.shards import over_shards
 from polars_poisson.data.sources import InMemory, Input
 from polars_poisson.data.spec import Spec
+from polars_poisson.inference.covariance import vcov_for
 from polars_poisson.inference.covariance.base import Vcov
 from polars_poisson.model import messages
 from polars_poisson.model.estimation import Settings, estimate, with_errors
@@ -35,6 +36,7 @@ def fit_model(
     contract: Contract | None = None,
 ) -> Model:
     check_spec(spec, source.schema)
+    settings = replace(settings, vcov=vcov_for(spec, settings.vcov))
     if spec.by:
         # Bad values are the data's fault and not one group's, so all rows are checked first.
         passes = Passes(source, spec, first_pass(source, [spec], None, contract)[0])
@@ -72,7 +74,7 @@ def _warned_of_groups(model: Model) -> Model:
 
 @single_threaded_blas()
 def with_vcov(model: Model, vcov: Vcov) -> Model:
-    origin = model.rows_for("with_vcov")
+    origin, vcov = model.rows_for("with_vcov"), vcov_for(model.spec, vcov)
     origin = replace(origin, settings=replace(origin.settings, vcov=vcov))
     model = replace(model, origin=origin)
     if model.by and origin.cluster_columns:

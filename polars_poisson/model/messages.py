@@ -40,7 +40,10 @@ def _separation(estimates: Estimates, at: At) -> str:
         zip(encoding.factors, estimates.level_totals, strict=True)
     ):
         events, first = totals.events[at], int((totals.exposure[at] > 0).argmax())
-        if events[first] == 0 and slot not in absorbed:
+        name, is_empty = item.variable.source.text, (events == 0) & (totals.exposure[at] > 0)
+        if is_empty.any() and not item.has_spare and estimates.spec.family.takes_shrinkage:
+            text += f" A random intercept, (1 | {name}), gives levels without events an estimate."
+        if events[first] == 0 and slot not in absorbed and not item.has_spare:
             name, best = item.variable.name, item.labels[int(events.argmax())]
             text += (
                 f" The reference level {item.labels[first]!r} of {name!r} has no events: pass "
@@ -52,6 +55,7 @@ def _separation(estimates: Estimates, at: At) -> str:
 def variance_cautions(estimates: Estimates) -> Iterator[Note]:
     if estimates.covariance.vcov.is_robust:
         undefined = np.isnan(estimates.std_errors) & (estimates.status == Status.OK)
+        undefined &= estimates.is_listed
 
         def text(at: At) -> str:
             why, names = estimates.covariance.why_undefined(at), _named(estimates, undefined[at])
@@ -93,6 +97,11 @@ def notes(estimates: Estimates) -> Iterator[Note]:
         aliased.any(axis=-1),
         lambda at: f"Aliased with earlier terms, and left out: {_named(estimates, aliased[at])}.",
     )
+    if shrinkage := estimates.solution.shrinkage:
+        for position, std_dev in zip(estimates.encoding.random, shrinkage.std_devs, strict=False):
+            name = estimates.encoding.variables[position].name
+            text = f"The variance of {name!r} is 0, its boundary: its levels differ only by chance."
+            yield Note(std_dev == 0, text)
     yield from map(Note._make, estimates.solution.family.notes())
     yield Note(
         estimates.solution.rank_is_bound,

@@ -77,6 +77,8 @@ class Prediction:
             raise UsageError("per= scales rates, so it needs type='rate'.")
         if self.conf_level is not None:
             check_conf_level(self.conf_level)
+            if spec.penalty:
+                raise UsageError("A penalised fit has no standard errors, and so no limits.")
             if spec.formula.parts[0].absorbed:
                 raise UsageError(
                     "Limits of predictions need the errors of the absorbed effects, "

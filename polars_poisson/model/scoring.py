@@ -14,14 +14,14 @@ from polars_poisson.core.blocks import BLOCK_ROWS, MORSEL_ROWS, Block
 from polars_poisson.core.errors import listing
 from polars_poisson.core.group_axis import Pick, along_rows, taken
 from polars_poisson.core.parallel import each
-from polars_poisson.data.encoder import encode_known, unseen_rows
+from polars_poisson.data.encoder import encode_known, unseen_rows, with_curves
 from polars_poisson.data.keys import Runs, find_groups
 from polars_poisson.data.reader import Reader
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.stacks import FitData
 from polars_poisson.inference.covariance.base import defined
-from polars_poisson.inference.covariance.leverage import Leverage
+from polars_poisson.inference.covariance.leverage import Leverage, RandomShare
 from polars_poisson.inference.estimates import Estimates, design_of
 from polars_poisson.model.model import Model
 from polars_poisson.model.requests import Linear, Request
@@ -106,9 +106,15 @@ class _Rows:
         matrices = (m for m in (covariance.matrix, covariance.floor) if m is not None)
         return [Form.of(count.design, count.free, matrix) for matrix in matrices]
 
+    @cached_property
+    def _random(self) -> RandomShare | None:
+        return RandomShare.of(self.estimates.solution, self.predictors[0])
+
     def _variance(self, of: str, pick: Pick, products: list[Products], etas: list[Array]) -> Array:
         if len(products) == 1:
             variance, *floor = map(products[0].quadratic, pick(self._forms))
+            if self._random:
+                variance += self._random(products[0]) * self.estimates.statistics.scale**2
             return defined(variance, floor[0] if floor else None)
         slopes = pick(self.estimates.solution.family).log_mean_slopes(etas)
         slopes = {"link": (1.0, 0.0), "zero": (0.0, 1.0)}.get(of, slopes)
@@ -141,7 +147,7 @@ class _Rows:
             for codes, totals in zip(block.codes, estimates.level_totals, strict=True):
                 if not totals.exposure.all():
                     is_open = is_open | (totals.exposure[at[:, None], codes] == 0)
-        numbers = estimates.degrees, estimates.statistics.scale, estimates.solution.rank
+        numbers = estimates.degrees, estimates.statistics.scale, estimates.solution.edf
         linear = Linear(
             family,
             etas,
@@ -174,7 +180,8 @@ class _Rows:
         is_open, has_no_estimate = np.empty((2, len(block)), bool)
 
         def fill(part: slice) -> None:
-            rows = block.take(part) if at is None else block.take(part).as_groups()
+            rows = with_curves(self.estimates.encoding, block.take(part))
+            rows = rows if at is None else rows.as_groups()
             judged = self._judged(request, rows, None if at is None else at[part])
             is_open[part] = judged.is_open.ravel()
             has_no_estimate[part] = judged.has_no_estimate.ravel()

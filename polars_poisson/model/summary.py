@@ -10,6 +10,7 @@ import polars as pl
 from polars_poisson.core.errors import printable
 from polars_poisson.data.first_pass import dropped_text
 from polars_poisson.data.spec import Spec, measure_name
+from polars_poisson.inference import shrunk
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.model.messages import notes, sentences
 
@@ -123,11 +124,37 @@ def _coefficient_row(row: dict[str, Any]) -> list[str]:
     return [term, *shown, ratio, f"{low} to {high}" if low else ""]
 
 
+def shrinkage_lines(estimates: Estimates) -> list[str]:
+    encoding, lines = estimates.encoding, []
+    if penalty := estimates.spec.penalty:
+        row = shrunk.path(estimates).filter("chosen").row(0, named=True)
+        how = ", chosen by cross-validation," * (row["cv_deviance"] is not None)
+        return [
+            f"The {penalty.name} at strength {number(row['strength'])}{how} leaves "
+            f"{row['n_nonzero']:,} coefficients. A penalised fit has no errors or p-values."
+        ]
+    for name, edf, _, _, p in (
+        shrunk.smooths(estimates).head(_MOST_ROWS).rows() if encoding.curves else ()
+    ):
+        lines.append(
+            f"Curve {name}: {edf:.2f} effective df" + f", p-value {p_value(p)}" * (p is not None)
+        )
+    for name, levels, *std_devs in (
+        shrunk.variances(estimates, 0.95).rows() if encoding.random else ()
+    ):
+        own, low, high = (number(value, 3) for value in std_devs)
+        limits = f" (95% limits {low} to {high})" * bool(low)
+        lines.append(
+            f"Random intercept for {name}: {levels:,} levels, standard deviation {own}{limits}"
+        )
+    return lines
+
+
 def _fit_lines(estimates: Estimates) -> list[str]:
     found, lines = estimates.statistics, []
     if not np.isnan(found.deviance):
         lines.append(
-            f"Deviance {found.deviance:,.4f} on {found.df_residual:,.0f} df; "
+            f"Deviance {found.deviance:,.4f} on {round(found.df_residual, 1):,.12g} df; "
             f"null {found.null_deviance:,.4f} on {found.df_null:,.0f} df"
         )
     labels = {
@@ -169,6 +196,7 @@ def of_fit(estimates: Estimates, tidy: pl.DataFrame, advice: str | None) -> Summ
     table = [header, *map(_coefficient_row, tidy.head(_MOST_ROWS).iter_rows(named=True))]
     below = [
         *more_rows(tidy.height - _MOST_ROWS, "tidy"),
+        *shrinkage_lines(estimates),
         *_fit_lines(estimates),
         *sentences(notes(estimates)),
     ]

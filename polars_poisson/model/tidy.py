@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import GLANCE, flattened, output, with_keys
@@ -108,12 +109,14 @@ def _tidy(estimates: Estimates, data: FitData | None, options: TidyOptions) -> p
         limits = profile_limits(estimates, data, options.conf_level).T + shifts
         low, high = np.exp(limits) if options.exponentiate else limits
         found = found._replace(conf_low=low, conf_high=high)
+    is_listed = estimates.is_listed
     if options.include_reference and names:
         names, columns, status = _with_references(estimates)
+        is_listed = is_listed[columns]
         is_reference = status == Status.REFERENCE
         found = Wald(*(np.where(is_reference, np.nan, own[..., columns]) for own in found))
         found.estimate[is_reference] = options.exponentiate
-    shown = status < Status.ABSORBED
+    shown = (status < Status.ABSORBED) & is_listed
     labels, words = _labels(estimates.spec.family.parts, names), _STATUS[status[shown]]
     return flattened(labels, shown, found._asdict(), words)
 
@@ -144,11 +147,18 @@ def _glance(estimates: Estimates) -> dict[str, PerGroup]:
     }
 
 
+def _with_fractional_df(model: Model, frame: pl.DataFrame, df: ArrayLike) -> pl.DataFrame:
+    if not (model.spec.formula.has_smooths or model.spec.penalty):
+        return frame
+    return frame.with_columns(pl.Series("df_residual", np.asarray(df, float), nan_to_null=True))
+
+
 def glance(model: Model) -> pl.DataFrame:
     """A group that failed has only its family and message."""
     if not model.by:
-        row = _glance(model.estimates) | dict(model.estimates.extra)
-        return output(**{name: np.asarray(value).item() for name, value in row.items()})
+        row = dict.fromkeys(GLANCE) | _glance(model.estimates) | dict(model.estimates.extra)
+        frame = output(**{name: np.asarray(value).item() for name, value in row.items()})
+        return _with_fractional_df(model, frame, [model.estimates.statistics.df_residual])
     failed = {"converged": False, "family": model.spec.family.name, "vcov": None, "message": None}
     columns = {name: np.full(model.keys.height, failed.get(name, np.nan)) for name in GLANCE}
     columns["message"][list(model.failures)] = list(model.failures.values())
@@ -159,7 +169,8 @@ def glance(model: Model) -> pl.DataFrame:
         name: pl.Series(columns[name].tolist(), dtype=pl.String)
         for name in ("family", "vcov", "message")
     }
-    return with_keys(model.keys, output(**columns | texts))
+    frame = _with_fractional_df(model, output(**columns | texts), columns["df_residual"])
+    return with_keys(model.keys, frame)
 
 
 def absorbed_effects(estimates: Estimates) -> pl.DataFrame:

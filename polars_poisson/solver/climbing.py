@@ -13,9 +13,10 @@ from polars_poisson.core.group_axis import PerGroup, along_rows, revised
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.linalg import solve_symmetric
 from polars_poisson.solver.newton import MAX_ITERATIONS, PILOT, Precision, maximise
-from polars_poisson.solver.objective import Objective, Penalty, RowModel
+from polars_poisson.solver.objective import Objective, Ridge, RowModel
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.rank import reconditioned
+from polars_poisson.solver.shrinkage.records import Shrinking
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.dense import DenseSystem, Tables, cross_tables, joint_matrix
 
@@ -46,8 +47,9 @@ class Problem:
     rate: PerGroup
     mean: PerGroup
     precision: Precision
-    penalty: Penalty | None = None
+    penalty: Ridge | None = None
     owned: tuple[Array, ...] = ()
+    shrinking: Shrinking | None = None
 
     per_group = ("source", "rate", "mean", "owned")
 
@@ -88,7 +90,8 @@ def climb(
     is_costly &= isinstance(source, Resident) and source.length > _COSTLY_ROWS
     iterations, reuse = 0, precision.change if is_costly else None
     for attempt in range(_RECONDITIONINGS + 1):
-        may_halt = len(predictors) == 1 and attempt < _RECONDITIONINGS and not problem.is_stacked
+        may_halt = len(predictors) == 1 and attempt < _RECONDITIONINGS
+        may_halt &= not (problem.is_stacked or problem.penalty)
         system = DenseSystem(source, predictors, may_halt=may_halt, reuse_above=reuse)
         ascent = maximise(
             Objective(system, family, problem.penalty), system.origin, precision, limit

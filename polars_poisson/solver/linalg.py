@@ -104,13 +104,19 @@ def _solve_stack(unit: Array, right: Array) -> tuple[Array, Array]:
     return values.transpose(2, 0, 1), pivots.min(axis=0)
 
 
+def inverse_of_factor(factor: Array) -> Array:
+    if not factor.size:
+        return factor
+    lower: Array = scipy.linalg.lapack.dpotri(factor, lower=True)[0]
+    lower += np.tril(lower, -1).T
+    return lower
+
+
 def inverse(matrix: Array) -> Array:
     if matrix.ndim == 2 and len(matrix) > 100:
         with single_threaded_blas():  # A loaded model must get the same bits.
             if (factor := cholesky(matrix)) is not None:
-                lower: Array = scipy.linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
-                lower += np.tril(lower, -1).T
-                return lower
+                return inverse_of_factor(factor)
     identity = np.broadcast_to(np.eye(matrix.shape[-1]), matrix.shape)
     return symmetric(solve_symmetric(matrix, identity).values)
 
@@ -155,3 +161,11 @@ def nonnegative_least_squares(matrix: Array, target: Array) -> Array:
     return np.asarray(
         scipy.optimize.lsq_linear(matrix, target, (0, np.inf), "bvls", tol=_BVLS_PRECISION).x
     )
+
+
+def dips(losses: Array) -> Array:
+    """Which entries along the first axis are below their neighbours."""
+    wall = np.full((1, *losses.shape[1:]), np.inf)
+    padded = np.concatenate([wall, losses, wall])
+    is_dip: Array = (losses < padded[:-2]) & (losses <= padded[2:])
+    return is_dip

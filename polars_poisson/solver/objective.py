@@ -9,7 +9,7 @@ import numpy as np
 
 from polars_poisson.core.arrays import Array, scaled
 from polars_poisson.core.blocks import Block
-from polars_poisson.core.group_axis import PerGroup, along_rows
+from polars_poisson.core.group_axis import PerGroup
 from polars_poisson.solver.newton import Point
 from polars_poisson.solver.solution import Predictor
 
@@ -43,6 +43,15 @@ class RowTerms(NamedTuple):
         )
 
 
+class CurvatureSlopes(NamedTuple):
+    """Each row's observed curvature, its two derivatives by the predictor, and one by log theta."""
+
+    curvature: Array
+    first: Array
+    second: Array
+    by_theta: Array | None = None
+
+
 class RowModel:
     """All that the solver knows of a family."""
 
@@ -58,7 +67,7 @@ class RowModel:
 
 
 class PenaltyTerms(NamedTuple):
-    """What a penalty adds, over the free solver columns of its predictor."""
+    """What a penalty adds, for each coefficient of its predictor."""
 
     loss: PerGroup
     score: Array
@@ -66,22 +75,17 @@ class PenaltyTerms(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Penalty:
-    """Adds b'Sb to the loss, where b are the coefficients of the first predictor's columns."""
+class Ridge:
+    """Adds the first predictor's squared coefficients to the loss, each times its weight.
 
-    matrix: Array
+    A column with a weight must have no part in a derived one.
+    """
+
+    weights: Array
 
     def terms(self, predictor: Predictor) -> PenaltyTerms:
-        design, width = predictor.design, len(self.matrix)
-        units = design.to_model(design.spread(np.eye(len(predictor.free)), predictor.free))[
-            :, :width
-        ]
-        pull = predictor.coefficients[..., :width] @ self.matrix
-        mask = along_rows(True) if predictor.active is None else predictor.active
-        curvature = units @ self.matrix @ units.T * mask[..., None] * mask[..., None, :]
-        return PenaltyTerms(
-            np.vecdot(pull, predictor.coefficients[..., :width]), -pull @ units.T * mask, curvature
-        )
+        pull = self.weights * predictor.coefficients
+        return PenaltyTerms(np.vecdot(pull, predictor.coefficients), -pull, self.weights)
 
 
 class Sums(NamedTuple):
@@ -112,7 +116,7 @@ class System(Protocol):
 class Objective:
     system: System
     family: RowModel
-    penalty: Penalty | None = None
+    penalty: Ridge | None = None
 
     def __call__(self, position: Array, ceiling: PerGroup = np.inf) -> Point:
         sums = self.system.sums(self.family, position)

@@ -14,6 +14,8 @@ from polars_poisson.core.group_axis import PerGroup
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.linalg import inverse
 from polars_poisson.solver.products import Products, Ray
+from polars_poisson.solver.shrinkage.links import LevelCovariance
+from polars_poisson.solver.shrinkage.records import Shrinkage
 
 if TYPE_CHECKING:
     from polars_poisson.families.base import Family
@@ -149,6 +151,7 @@ class Solution:
     extents: PerGroup = None
     rank_is_bound: bool = False
     effects_rank: int = 0  # Of the absorbed factors, on the rows that are not separated.
+    shrinkage: Shrinkage | None = None
 
     per_group = (
         *("family", "predictors", "information", "loss", "deviance", "pearson", "converged"),
@@ -162,6 +165,19 @@ class Solution:
     @property
     def rank(self) -> PerGroup:
         return sum(predictor.rank for predictor in self.predictors)
+
+    @property
+    def edf(self) -> PerGroup:
+        return self.shrinkage.edf if self.shrinkage else self.rank
+
+    @property
+    def marginal_loss(self) -> PerGroup:
+        """With any random effects of a maximum-likelihood fit integrated out."""
+        return self.loss + (self.shrinkage.integration if self.shrinkage else 0)
+
+    @property
+    def levels(self) -> LevelCovariance | None:
+        return self.shrinkage.levels if self.shrinkage else None
 
     @cached_property
     def bread(self) -> Array:

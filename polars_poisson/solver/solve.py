@@ -11,6 +11,7 @@ from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.newton import PILOT
 from polars_poisson.solver.rank import Rows, span
 from polars_poisson.solver.separation import identify, of_span
+from polars_poisson.solver.shrinkage.search import solve_shrunk
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.absorbed import solve_absorbed
 from polars_poisson.solver.systems.stacked import identify_stack, sound
@@ -22,6 +23,8 @@ def solve(problem: Problem, columns: Sequence[Array] | None = None) -> Solution:
     source, family, design = problem.source, problem.family, problem.designs[0]
     if problem.is_stacked:
         return sound(family.from_scratch(problem, identify_stack(problem, columns)))
+    if problem.shrinking:
+        return solve_shrunk(problem, columns[0])
     sample = problem.sample()
     pilot = replace(problem, source=sample, precision=PILOT) if sample else None
     if design.layout.absorbed:

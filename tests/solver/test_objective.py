@@ -15,7 +15,7 @@ from polars_poisson.families.negbin import NegativeBinomial
 from polars_poisson.families.poisson import Poisson
 from polars_poisson.inference.refit import problem_of
 from polars_poisson.solver.climbing import climb_cold
-from polars_poisson.solver.objective import Penalty
+from polars_poisson.solver.objective import Ridge
 from polars_poisson.solver.solve import solve
 
 RIDGE = 40.0
@@ -52,7 +52,9 @@ def ridge_slope(data, family, *, effects=False):
 
 
 def penalised(rows):
-    return replace(problem_of(rows, rows.source()), penalty=Penalty(np.diag([0, RIDGE])))
+    problem = problem_of(rows, rows.source())
+    is_slope = np.arange(problem.designs[0].layout.length) == 1
+    return replace(problem, penalty=Ridge(RIDGE * is_slope))
 
 
 @pytest.mark.parametrize("family", ["poisson", "negbin", "zip"])

@@ -28,6 +28,7 @@ class Vcov(ABC):
     cluster: tuple[str, ...] = ()
 
     is_robust: ClassVar[bool] = True
+    has_errors: ClassVar[bool] = True
 
     @property
     def label(self) -> str:
@@ -119,3 +120,14 @@ class ModelBased(Vcov):
     def estimate(self, solution: Solution, data: FitData | None, found: Statistics) -> Covariance:
         bread, scale = solution.bread, as_matrix(found.scale)
         return Covariance(self, bread, bread if (scale == 1).all() else bread * scale**2)
+
+
+@dataclass(frozen=True)
+class NoErrors(ModelBased):
+    """For a penalised fit, whose estimates are biased on purpose."""
+
+    kind: str = "none"
+    has_errors = False
+
+    def estimate(self, solution: Solution, data: FitData | None, found: Statistics) -> Covariance:
+        return Covariance(self, solution.bread, solution.bread * np.nan)

@@ -108,7 +108,7 @@ def _by_cells(
         return _square(source.reduce(partial(_whole_table, solution, ways, sizes), rows))
     if isinstance(source, Resident):
         (block,) = source.blocks
-        return _bucketed(solution, block, _keys(ways, sizes, block), size, width)
+        return _bucketed(solution, source.finish(block), _keys(ways, sizes, block), size, width)
     # Clusters whose scores would pass the budget together take turns, a pass each.
     per_row = sum(len(design.dense_slots) + len(design.layout.sheets) for design in designs) + 1
     shards = math.ceil(

@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from polars_poisson.core.arrays import Array
+from polars_poisson.core.arrays import Array, even_slices
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.stacks import FitData
 from polars_poisson.solver.linalg import independent, inverse
 from polars_poisson.solver.products import Form, Products
+from polars_poisson.solver.shrinkage.links import LevelCovariance, Places
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.absorbed import gather, row_weights
 from polars_poisson.solver.systems.level_system import Effort, LevelSystem
@@ -76,9 +77,36 @@ def _effects(solution: Solution, dataset: Dataset) -> _Effects | None:
 
 
 @dataclass(frozen=True)
+class RandomShare:
+    """What the largest random factor adds to x'Vx, where V is the bread."""
+
+    levels: LevelCovariance
+    joint: Array
+    places: Places
+
+    @classmethod
+    def of(cls, solution: Solution, predictor: Predictor) -> "RandomShare | None":
+        if (levels := solution.levels) is None:
+            return None
+        return cls(
+            levels, levels.joint(solution.bread), Places.of(predictor.design, predictor.free)
+        )
+
+    def __call__(self, products: Products) -> Array:
+        block, rows = products.block, self.levels.block_rows
+        if len(block) <= rows:
+            return self.levels.of_rows(self.joint, self.places, products)
+        # In the order of the levels, few of them are worked out twice.
+        order, shares = np.argsort(products.levels[0]), np.empty(len(block))
+        for part in even_slices(len(block), rows):
+            shares[order[part]] = self(Products(products.design, block.take(order[part])))
+        return shares
+
+
+@dataclass(frozen=True)
 class Leverage:
     form: Form
-    effects: _Effects | None = None
+    effects: _Effects | RandomShare | None = None
 
     per_group = ("form",)
 
@@ -90,8 +118,8 @@ class Leverage:
         if len(solution.predictors) > 1:
             return None
         form = Form.of(predictor.design, predictor.free, solution.bread)
-        if not predictor.design.layout.absorbed:
-            return cls(form)
+        if solution.shrinkage or not predictor.design.layout.absorbed:
+            return cls(form, RandomShare.of(solution, predictor))
         effects = _effects(solution, data) if isinstance(data, Dataset) else None
         return cls(form, effects) if effects else None
 

@@ -54,6 +54,8 @@ class Sandwich(Vcov):
             exact = _EXACT_SHARE * as_matrix(usual) * symmetric(bread @ meat.exact @ bread)
         noise = _PEARSON_NOISE * usual + _MEAN_NOISE * data.totals.events / data.totals.nobs
         matrix = correction * symmetric(bread @ meat.squares @ bread)
+        if solution.shrinkage:  # As in mgcv, the bias of smoothing is the model's own.
+            matrix += symmetric(bread * solution.shrinkage.ridge @ bread) * found.scale**2
         return Covariance(self, bread, matrix, noise, exact, meat.cluster_counts)
 
     def meat(self, solution: Solution, data: FitData) -> Meat:

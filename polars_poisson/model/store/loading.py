@@ -6,20 +6,22 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
+import scipy
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import DataError, PoissonError
 from polars_poisson.data.learning import check_width
+from polars_poisson.data.penalty import Penalty
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals
 from polars_poisson.families import family_named
-from polars_poisson.formula.bases import Basis, Centred, NaturalSpline, Polynomial
+from polars_poisson.formula.bases import Basis, Centred, NaturalSpline, Polynomial, Smooth
 from polars_poisson.formula.encoding import Encoding, Learnt
 from polars_poisson.formula.syntax import parse_expression
 from polars_poisson.formula.terms import Formula, Part, Variable
 from polars_poisson.inference.covariance import vcov_named
-from polars_poisson.inference.covariance.base import Covariance, ModelBased
+from polars_poisson.inference.covariance.base import Covariance, ModelBased, NoErrors
 from polars_poisson.inference.estimates import Estimates, design_of
 from polars_poisson.inference.statistics import Statistics
 from polars_poisson.io.faults import reading
@@ -33,6 +35,8 @@ from polars_poisson.model.store.migration import upgraded
 from polars_poisson.model.store.saving import checksum
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.products import Ray
+from polars_poisson.solver.shrinkage.links import LevelCovariance, Links
+from polars_poisson.solver.shrinkage.records import Shrinkage
 from polars_poisson.solver.solution import Predictor, Solution, within_active
 
 Shape = tuple[int, ...]
@@ -52,10 +56,12 @@ def _spec(spec: saved.SavedSpec) -> Spec:
         text=spec.formula,
         response=parse_expression(spec.response),
         variables=tuple(
-            Variable(v.name, v.kind, parse_expression(v.source), v.degree) for v in spec.variables
+            Variable(v.name, v.kind, parse_expression(v.source), v.degree, None, v.period, v.effect)
+            for v in spec.variables
         ),
         parts=tuple(
-            Part(tuple(map(tuple, p.terms)), p.intercept, tuple(p.absorbed)) for p in spec.parts
+            Part(tuple(map(tuple, p.terms)), p.intercept, tuple(p.absorbed), tuple(p.shrunk))
+            for p in spec.parts
         ),
         offsets=tuple(map(parse_expression, spec.offsets)),
     )
@@ -66,12 +72,17 @@ def _spec(spec: saved.SavedSpec) -> Spec:
         spec.zero,
         is_table=spec.is_table,
         left_out=spec.left_out,
+        penalty=Penalty(**dict(spec.penalty)) if spec.penalty else None,
     )
 
 
 def _basis(variable: Variable, own: saved.SavedLearnt, groups: Shape) -> Basis | None:
     if not variable.is_learnt:
         return Centred(own.centre) if own.centre is not None and variable.kind == "number" else None
+    if variable.kind == "s":
+        knots, roughness = np.ravel(np.asarray(own.knots)), np.ravel(np.asarray(own.roughness))
+        heights = np.asarray(own.heights).reshape(len(knots), len(roughness))
+        return Smooth(knots, heights, roughness, variable.period is not None)
     if own.knots is not None:
         return NaturalSpline(own.knots.reshape(*groups, variable.degree + 1))
     centres, norms = np.asarray(own.centres), np.asarray(own.norms)
@@ -97,11 +108,13 @@ def _encoding(spec: Spec, fit: saved.SavedFit, groups: Shape) -> Encoding:
     return encoding
 
 
-def _covariance(own: saved.SavedCovariance, solution: Solution, found: Statistics) -> Covariance:
+def _covariance(
+    own: saved.SavedCovariance, spec: Spec, solution: Solution, found: Statistics
+) -> Covariance:
+    if own.matrix is None:
+        return (NoErrors() if spec.penalty else ModelBased()).estimate(solution, None, found)
     shape = solution.information.shape
     vcov = vcov_named(own.kind, tuple(own.cluster), solution.family)
-    if own.matrix is None:
-        return ModelBased().estimate(solution, None, found)
     counts = own.cluster_counts
     return Covariance(
         vcov=vcov,
@@ -144,6 +157,26 @@ def _predictor(design: Design, own: saved.SavedPredictor, groups: Shape) -> Pred
     )
 
 
+def _levels(own: saved.SavedLevels, count: Predictor) -> LevelCovariance:
+    shape = count.design.layout.length - count.design.layout.width, len(count.free) + len(own.extra)
+    places = np.unravel_index(own.places.astype(np.int64), shape)
+    sparse = scipy.sparse.csr_array((own.entries, places), shape) if len(own.entries) else None
+    links = Links(
+        shape[1], np.arange(shape[1])[own.at], own.dense.reshape(shape[0], len(own.at)), sparse
+    )
+    return LevelCovariance(
+        links, own.noise.reshape(shape[0]), own.extra.reshape(len(own.extra), shape[1])
+    )
+
+
+def _shrinkage(own: saved.SavedShrinkage, count: Predictor, edf: float) -> Shrinkage:
+    levels = _levels(own.levels, count) if own.levels else None
+    ridge = own.ridge.reshape(len(count.free))
+    return Shrinkage(
+        ridge, edf, own.parameters, own.std_devs, own.log_errors, levels=levels, path=own.path
+    )
+
+
 def _fitted(spec: Spec, fit: saved.SavedFit) -> Fitted:
     groups = (len(fit.members),) if fit.is_stack else ()
     encoding, extra = _encoding(spec, fit, groups), dict(fit.statistics)
@@ -164,14 +197,17 @@ def _fitted(spec: Spec, fit: saved.SavedFit) -> Fitted:
         converged=found.converged != 0,
         iterations=found.iterations,
         rank_is_bound=fit.rank_is_bound,
+        shrinkage=_shrinkage(fit.shrinkage, predictors[0], found.edf) if fit.shrinkage else None,
     )
     totals = [
-        LevelTotals(pl.Series(item.labels), *(own.reshape(*groups, item.size) for own in amounts))
+        LevelTotals(
+            pl.Series(item.labels), *(own.reshape(*groups, len(item.labels)) for own in amounts)
+        )
         for item, *amounts in zip(
             encoding.factors, fit.level_exposure, fit.level_events, strict=True
         )
     ]
-    errors = _covariance(fit.covariance, solution, found)
+    errors = _covariance(fit.covariance, spec, solution, found)
     more = {name: float(own) for name, own in extra.items()}
     return Fitted(
         np.array(fit.members),

@@ -31,7 +31,7 @@ def _from_version_1(model: Json) -> None:
         for variable, learnt in zip(spec["variables"], fit["learnt"], strict=True):
             if variable["kind"] == "score":
                 learnt["scores"] = np.arange(len(learnt["levels"])) + 1.0
-        own = fit["covariance"]
+        own, fit["statistics"]["edf"] = fit["covariance"], fit["statistics"]["rank"]
         floor = own.pop("floor")
         noise = None if floor is None else np.zeros(len(fit["members"]))
         own |= {"noise": noise, "exact": floor, "cluster_counts": None}

@@ -17,15 +17,26 @@ class Record(BaseModel):
 
 class SavedVariable(Record):
     name: str
-    kind: Literal["factor", "number", "score", "scale", "poly", "ns"]
+    kind: Literal["factor", "number", "score", "scale", "poly", "ns", "s"]
     source: str
     degree: int
+    period: float | None = None
+    effect: Literal["fixed", "random", "penalised"] = "fixed"
 
 
 class SavedPart(Record):
     terms: list[list[int]]
     intercept: bool
     absorbed: list[int]
+    shrunk: list[int] = []
+
+
+class SavedPenalty(Record):
+    strength: float | list[float] | None
+    l1_ratio: float
+    folds: int | str
+    seed: int
+    exempt: list[str]
 
 
 class SavedSpec(Record):
@@ -41,6 +52,7 @@ class SavedSpec(Record):
     parts: list[SavedPart]
     is_table: bool = False
     left_out: str = ""
+    penalty: SavedPenalty | None = None
 
 
 class SavedRecipe(Record):
@@ -57,6 +69,8 @@ class SavedLearnt(Record):
     centres: Packed | None = None
     norms: Packed | None = None
     centre: float | None = None
+    heights: Packed | None = None
+    roughness: Packed | None = None
 
 
 class SavedRay(Record):
@@ -93,6 +107,26 @@ class SavedCovariance(Record):
     exact: Packed | None
 
 
+class SavedLevels(Record):
+    """The regression is dense `at` some columns. Its other `entries` are at flat `places`."""
+
+    at: list[int]
+    dense: Packed
+    places: Packed
+    entries: Packed
+    noise: Packed
+    extra: Packed
+
+
+class SavedShrinkage(Record):
+    ridge: Packed
+    parameters: float
+    std_devs: Packed
+    log_errors: Packed
+    levels: SavedLevels | None
+    path: Packed | None
+
+
 class SavedFit(Record):
     """In a stack, arrays have a leading axis over the members."""
 
@@ -106,6 +140,7 @@ class SavedFit(Record):
     statistics: dict[str, Packed]
     dropped: dict[str, int] = {}
     rank_is_bound: bool = False
+    shrinkage: SavedShrinkage | None = None
 
 
 class SavedKey(Record):

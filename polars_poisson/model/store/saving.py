@@ -13,7 +13,9 @@ from polars_poisson.io.storage import FilePath, StorageOptions
 from polars_poisson.io.writing import replacing
 from polars_poisson.model.groups import Fitted
 from polars_poisson.model.model import Model
-from polars_poisson.model.store.records import FORMAT, VERSION, SavedModel
+from polars_poisson.model.store.records import FORMAT, VERSION, SavedModel, SavedShrinkage
+from polars_poisson.solver.shrinkage.links import LevelCovariance
+from polars_poisson.solver.shrinkage.records import Shrinkage
 from polars_poisson.solver.solution import Predictor
 
 Fields = dict[str, object]
@@ -45,11 +47,13 @@ def _spec(spec: Spec) -> Fields:
         "measures": {role: _measure(role, measure) for role, measure in spec.measures.items()},
         "variables": [
             {"name": v.name, "kind": v.kind, "source": v.source.text, "degree": v.degree}
+            | {"period": v.period, "effect": v.effect}
             for v in formula.variables
         ],
         "parts": [vars(part) for part in formula.parts],
         "is_table": spec.is_table,
         "left_out": spec.left_out,
+        "penalty": spec.penalty and vars(spec.penalty),
     }
 
 
@@ -70,9 +74,23 @@ def _predictor(predictor: Predictor) -> Fields:
     }
 
 
+def _levels(levels: LevelCovariance) -> Fields:
+    links, places, entries = levels.regression, np.zeros(0), np.zeros(0)
+    if links.sparse is not None:
+        table = links.sparse.tocoo()
+        places, entries = table.row * float(links.width) + table.col, table.data
+    own = {"at": links.at.tolist(), "dense": links.dense, "places": places, "entries": entries}
+    return own | {"noise": levels.noise, "extra": levels.extra}
+
+
+def _shrinkage(shrinkage: Shrinkage) -> Fields:
+    fields = {name: getattr(shrinkage, name) for name in SavedShrinkage.model_fields}
+    return fields | {"levels": shrinkage.levels and _levels(shrinkage.levels)}
+
+
 def _fit(fitted: Fitted) -> Fields:
     estimates, errors = fitted.estimates, fitted.estimates.covariance
-    constants = "knots", "centres", "norms", "centre"
+    constants = "knots", "centres", "norms", "centre", "heights", "roughness"
     return {
         "members": fitted.members.tolist(),
         "is_stack": bool(estimates.groups),
@@ -96,6 +114,7 @@ def _fit(fitted: Fitted) -> Fields:
         "statistics": estimates.statistics._asdict() | dict(estimates.extra),
         "dropped": estimates.dropped,
         "rank_is_bound": estimates.solution.rank_is_bound,
+        "shrinkage": (shrinkage := estimates.solution.shrinkage) and _shrinkage(shrinkage),
     }
 
 

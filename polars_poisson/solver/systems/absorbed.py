@@ -83,8 +83,8 @@ class _AbsorbedSystem:
 
     def penalised(self, sums: Sums, terms: PenaltyTerms) -> Sums:
         free = self.predictor.free
-        sums.score[free] += terms.score
-        sums.information.gram[np.ix_(free, free)] += terms.curvature
+        sums.score[free] += terms.score[free]
+        sums.information.gram[free, free] += terms.curvature[free]
         return sums
 
     def reject(self) -> None:
@@ -300,7 +300,7 @@ def solve_absorbed(problem: Problem, columns: Array, start: Array | None = None)
         replace(solution, predictors=(predictor,)), everything, point.information
     )
     if problem.penalty:
-        curvature = problem.penalty.terms(solution.count).curvature
+        curvature = np.diag(problem.penalty.weights[solution.count.free])
         solution = replace(solution, information=solution.information + curvature)
     return solution
 

@@ -142,11 +142,12 @@ class DenseSystem:
         return sums
 
     def penalised(self, sums: Sums, terms: PenaltyTerms) -> Sums:
-        first, score = self.slices[0], sums.score.copy()
-        score[..., first] += terms.score
+        count, score = self.predictors[0], sums.score.copy()
+        first = np.arange(len(count.free))
+        score[..., first] += count.free_part(terms.score)
         if (information := sums.information) is not None:
             information = information.copy()
-            information[..., first, first] += terms.curvature
+            information[..., first, first] += count.free_part(terms.curvature)
         return sums._replace(score=score, information=information)
 
     def reject(self) -> None:

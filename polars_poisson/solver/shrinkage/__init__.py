@@ -1,0 +1,1 @@
+"""Smooths, random intercepts and the elastic net: coefficients that are drawn towards zero."""
