@@ -21,20 +21,15 @@ def fit(work, data=None, **options):
     return model
 
 
-def race(name, work, *rivals, rows=slice(None), tolerance=1e-4, **options):
-    """Against the fastest rival. Every rival's estimates must agree with ours."""
-    (
-        fit(workloads.make("small")),
-        fit(replace(work, data=work.data.head(20_000)), **options),
-    )  # Imports.
+def race(name, work, *rivals, rows=slice(None), values=None, tolerance=1e-4, **options):
+    """Against the fastest rival. Each rival's estimates, or `values`, must agree with ours."""
+    fit(replace(work, data=work.data.head(20_000)), **options)  # Imports.
     call = partial(fit, work, **options)
     megabytes, (seconds, model) = peak_megabytes(call), median_time(call)
-    times = []
+    times, own = [], values(model) if values else model.tidy()["estimate"][rows]
     for rival in rivals:
         peer, peer_seconds, estimates = rival(work)
-        np.testing.assert_allclose(
-            model.tidy()["estimate"][rows], estimates, atol=tolerance, err_msg=peer
-        )
+        np.testing.assert_allclose(own, estimates, atol=tolerance, err_msg=peer)
         times.append((peer_seconds, peer))
     return Result(name, seconds, megabytes, min(times)[1], min(times)[0])
 
@@ -106,6 +101,34 @@ def weakly_connected(seed, scale, shape):
     data = pl.DataFrame({"y": y, "x": x, "worker": worker, "firm": firm})
     work = workloads.Workload(data, numerics=["x"], absorbed=["worker", "firm"], cluster="firm")
     yield race("absorbed, weakly connected", work, peers.fereg, peers.fixest)
+
+
+def smooth(**options):
+    work = workloads.make("smooth", **options)
+
+    def links(model):
+        return model.predict(work.data.head(peers.CHECKED_ROWS), "link")["fitted"]
+
+    # The peers bin the rows, or choose their knots from a sample.
+    yield race("smooth", work, peers.superglm, peers.bam, peers.gamrs, values=links, tolerance=0.05)
+
+
+def _random(name, **options):
+    work = workloads.make(name, **options)
+    slopes = slice(1, 1 + len(work.numerics))
+    yield race(name, work, peers.gpboost, peers.glmm, rows=slopes, tolerance=1e-3)
+
+
+def lasso(**options):
+    work, penalty = workloads.make("lasso", **options), pp.Penalty(folds="fold")
+    strengths = fit(work, penalty=penalty).path()["strength"].head(50).to_list()
+    yield race(
+        "lasso, 50 strengths and 5 folds",
+        work,
+        partial(peers.glmnet, strengths=strengths),
+        values=lambda model: model.path()["cv_deviance"],
+        penalty=replace(penalty, strength=strengths),
+    )
 
 
 def _family(family, name, seed, scale, shape):
@@ -208,6 +231,9 @@ CASES = {
         for f in ("negbin", "zip")
         for name in ("mixed", "dense")
     },
+    "smooth": smooth,
+    **{name: partial(_random, name) for name in ("random", "crossed")},
+    "lasso": lasso,
     "inference": inference,
     "spline": spline,
     "report": report,

@@ -1,5 +1,6 @@
 """The other tools. Each gets its data in its own form, untimed, and gives seconds and estimates."""
 
+import re
 import subprocess
 import tempfile
 import warnings
@@ -7,6 +8,8 @@ import warnings
 import numpy as np
 import polars as pl
 from measure import median_time
+
+CHECKED_ROWS = 200
 
 
 def glum(work):
@@ -44,10 +47,7 @@ def statsmodels_formula(work):
 def statsmodels_counts(work, family):
     import statsmodels.api as sm
 
-    dummies = work.data.select(work.numerics + work.factors).to_dummies(
-        work.factors, drop_first=True
-    )
-    x, y = sm.add_constant(dummies.to_numpy().astype(float)), work.data["y"].to_numpy()
+    x, y = sm.add_constant(_dummies(work).to_numpy().astype(float)), work.data["y"].to_numpy()
     exposure = work.data[work.exposure].to_numpy() if work.exposure else None
     model = {"negbin": sm.NegativeBinomial, "zip": sm.ZeroInflatedPoisson}[family]
 
@@ -84,12 +84,13 @@ def fereg(work):
     return "fereg", seconds, np.asarray(fit.coef())
 
 
-def r(name, data, call, values, repeats=1):
+def r(name, data, call, values, repeats=1, setup=""):
     """Time an R `call` on the data frame `d`; `values` turns its result `m` into numbers."""
     with tempfile.NamedTemporaryFile(suffix=".parquet") as file:
         data.cast({pl.Int64: pl.Int32}).write_parquet(file.name)
         script = f"""
             d <- as.data.frame(nanoparquet::read_parquet("{file.name}"))
+            invisible(suppressMessages({{ {setup} }}))
             times <- numeric()
             for (i in 1:{repeats}) times[i] <- system.time(m <- suppressMessages({call}))[[3]]
             cat(format(c(median(times), {values}), digits = 15))
@@ -115,3 +116,71 @@ def r_counts(work, family):
         else ("pscl", f"pscl::zeroinfl({formula} | 1, d)")
     )
     return r(name, work.data, call, f"coef(m)[1 + 1:{len(work.numerics)}]")
+
+
+def _dummies(work):
+    return work.data.select(work.numerics + work.factors).to_dummies(work.factors, drop_first=True)
+
+
+def superglm(work):
+    from superglm import Categorical, Spline, SuperGLM
+
+    frame = work.data.cast(dict.fromkeys(work.factors, pl.String)).to_pandas()
+    features = {name: Spline(kind="cr", k=10, knot_strategy="quantile") for name in work.smooths}
+    features |= {name: Categorical(base="first") for name in work.factors}
+    model = SuperGLM(family="poisson", selection_penalty=0.0, discrete=True, features=features)
+    seconds, _ = median_time(lambda: model.fit_reml(frame, frame["y"].to_numpy()), least=2)
+    return "superglm, binned", seconds, np.log(model.predict(frame.head(CHECKED_ROWS)))
+
+
+def gamrs(work):
+    from gamrs import CrTerm, Gam, ParametricTerm
+
+    dummies = _dummies(work).cast(pl.Float64)
+    frame = dummies.hstack(work.data.select(work.smooths)).to_pandas()
+    terms = [*map(ParametricTerm, dummies.columns), *(CrTerm(x, k=10) for x in work.smooths)]
+    model = Gam(terms=terms, family="poisson", method="fREML")
+    seconds, _ = median_time(lambda: model.fit(frame, work.data["y"].to_numpy()), least=1)
+    return "gamrs", seconds, np.log(model.predict(frame.head(CHECKED_ROWS)))
+
+
+def bam(work):
+    formula = re.sub(r"s\((\w+)\)", r"s(\1, bs = 'cr')", work.formula)
+    call = f"mgcv::bam({formula}, poisson, d, discrete = TRUE, nthreads = {pl.thread_pool_size()})"
+    return r("mgcv's bam, binned", work.data, call, f"log(fitted(m)[1:{CHECKED_ROWS}])")
+
+
+def gpboost(work):
+    import gpboost
+
+    x = np.column_stack([np.ones(work.data.height), _dummies(work).to_numpy()])
+    y, groups = work.data["y"].to_numpy() * 1.0, work.data.select(work.random).to_numpy()
+
+    def fit():
+        model = gpboost.GPModel(group_data=groups, likelihood="poisson")
+        return model.fit(y=y, X=x).get_coef(std_err=True)
+
+    seconds, table = median_time(fit, least=1)
+    return "gpboost", seconds, np.asarray(table)[0, 1 : 1 + len(work.numerics)]
+
+
+def glmm(work):
+    import glmm
+
+    frame = work.data.cast(dict.fromkeys(work.factors + work.random, pl.String)).to_pandas()
+    seconds, fit = median_time(lambda: glmm.fit(frame, work.formula, "poisson"), least=1)
+    return "glmm", seconds, np.asarray(fit.beta)[1 : 1 + len(work.numerics)]
+
+
+def glmnet(work, strengths):
+    numbers = " + ".join(f"I(scale({x}) * sqrt(nrow(d) / (nrow(d) - 1)))" for x in work.numerics)
+    setup = (
+        f"factors <- c({', '.join(map(repr, work.factors))}); library(glmnet); "
+        f"x <- sparse.model.matrix(~ {numbers} + {' + '.join(work.factors)}, d, "
+        "contrasts.arg = lapply(d[factors], contrasts, contrasts = FALSE))[, -1]"
+    )
+    call = (
+        "cv.glmnet(x, d$y, offset = log(d$t), family = 'poisson', standardize = FALSE, "
+        f"lambda = c({', '.join(map(repr, strengths))}), foldid = d$fold + 1)"
+    )
+    return r("cv.glmnet, sparse", work.data, call, "m$cvm", setup=setup)

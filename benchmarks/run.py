@@ -1,6 +1,7 @@
 """Print the benchmark table. Each case runs in a process of its own.
 
-It needs the extra `benchmark`, and Rscript with fixest, MASS, nanoparquet, pscl and survival.
+It needs the extra `benchmark`, and Rscript with fixest, glmnet, MASS, mgcv, nanoparquet, pscl,
+survey and survival.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import polars_poisson as pp
 
 CASES = in_memory.CASES | on_disk.CASES
 PACKAGES = ["polars", "numpy", "scipy", "glum", "statsmodels", "polars-statistics", "fereg"]
+PACKAGES += ["superglm", "gamrs", "gpboost", "glmm", "svy"]
 
 
 def duration(seconds):

@@ -1,4 +1,4 @@
-"""Make the simulated cohort and claims in `data/`."""
+"""Make the simulated files in `data/`."""
 
 from pathlib import Path
 
@@ -25,7 +25,7 @@ def cohort(people=4_000):
     return pl.DataFrame({**dates, "smoker": smoker, "died": death < 45})
 
 
-def claims(year, policies=10_000):
+def claims(year, count=10_000):
     """Young drivers claim most, and the effect of age flattens out."""
     rng = np.random.default_rng(year)
     regions, vehicles = (
@@ -34,10 +34,10 @@ def claims(year, policies=10_000):
     )
     frame = pl.DataFrame(
         {
-            "age": rng.integers(18, 85, policies),
-            "region": rng.choice(list(regions), policies, p=[0.25, 0.15, 0.2, 0.4]),
-            "vehicle": rng.choice(list(vehicles), policies, p=[0.7, 0.1, 0.2]),
-            "days": np.minimum(rng.integers(1, 900, policies), 365),
+            "age": rng.integers(18, 85, count),
+            "region": rng.choice(list(regions), count, p=[0.25, 0.15, 0.2, 0.4]),
+            "vehicle": rng.choice(list(vehicles), count, p=[0.7, 0.1, 0.2]),
+            "days": np.minimum(rng.integers(1, 900, count), 365),
         }
     )
     effects = pl.col("region").replace_strict(regions, return_dtype=float) + pl.col(
@@ -47,7 +47,55 @@ def claims(year, policies=10_000):
     return frame.with_columns(claims=pp.sample(mean, seed=year + 100))
 
 
+def policies(count=20_000):
+    """Postcodes and models of car differ, but most have too few claims to say by how much."""
+    rng = np.random.default_rng(2)
+    age, power = rng.integers(18, 85, count), rng.lognormal(4.4, 0.35, count).round().astype(int)
+    postcode = rng.choice(800, count, p=rng.dirichlet(np.full(800, 1.5)))
+    make, model, years = (
+        rng.integers(12, size=count),
+        rng.integers(8, size=count),
+        rng.uniform(0.2, 1, count),
+    )
+    eta = -1.7 + 1.1 * np.exp((18 - age) / 10) + 0.5 * np.tanh((power - 90) / 30)
+    eta += rng.normal(0, 0.35, 800)[postcode] + rng.normal(0, 0.2, 12)[make]
+    eta += rng.normal(0, 0.2, (12, 8))[make, model]
+    labels = {"postcode": ("P", postcode), "make": ("make ", make), "model": ("model ", model)}
+    return pl.DataFrame(
+        {
+            "age": age,
+            "power": power,
+            "years": years.round(2),
+            "year": rng.integers(2022, 2026, count),
+        }
+        | {name: [f"{stem}{k + 1}" for k in codes] for name, (stem, codes) in labels.items()}
+        | {"claims": rng.poisson(years * np.exp(eta))}
+    )
+
+
+def admissions(hospitals=40):
+    """Hospitals differ in size and in their patients' ages, and truly by a fifth in mortality."""
+    rng = np.random.default_rng(3)
+    hospital = np.repeat(np.arange(hospitals), rng.lognormal(5.3, 1, hospitals).astype(int) + 10)
+    age = (rng.normal(68, 4, hospitals)[hospital] + rng.normal(0, 12, len(hospital))).clip(18, 100)
+    emergency, days = rng.random(len(age)) < 0.4, rng.integers(1, 21, len(age))
+    eta = -6.2 + 0.04 * (age - 68) + 0.0006 * (age - 68) ** 2 + 0.8 * emergency
+    rate = np.exp(eta + rng.normal(0, 0.2, hospitals)[hospital])
+    stay = np.minimum(days, rng.exponential(1 / rate))
+    return pl.DataFrame(
+        {
+            "hospital": [f"H{k + 1:02}" for k in hospital],
+            "age": age.astype(int),
+            "emergency": emergency,
+            "days": np.ceil(stay).astype(int),
+            "died": (stay < days).astype(int),
+        }
+    )
+
+
 if __name__ == "__main__":
     cohort().write_parquet(DATA / "cohort.parquet")
+    policies().write_parquet(DATA / "policies.parquet")
+    admissions().write_parquet(DATA / "admissions.parquet")
     for year in (2023, 2024, 2025):
         claims(year).write_parquet(DATA / f"claims/year={year}/policies.parquet", mkdir=True)

@@ -11,7 +11,12 @@ from tests.helpers import FIXTURES, REFERENCE, needs_reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::polars_poisson.PoissonWarning")
 OWN = json.loads((FIXTURES / "r_answers.json").read_text())
-CHECK = runpy.run_path(str(REFERENCE / "check.py")) if REFERENCE.exists() else {"load_cases": list}
+CHECK, CASES = {}, []
+if REFERENCE.exists():
+    CHECK = runpy.run_path(str(REFERENCE / "check.py"))
+    extended = CHECK["load_cases"](REFERENCE / "extended")
+    built = ("smooth", "random", "penalty")
+    CASES = CHECK["load_cases"]() + [case for case in extended if case["area"] in built]
 
 
 @pytest.mark.parametrize("case", OWN, ids=lambda case: case["call"])
@@ -25,9 +30,7 @@ def test_fixture(case, given):
 
 
 @needs_reference
-@pytest.mark.parametrize(
-    "case", CHECK["load_cases"](), ids=lambda case: f"{case['data']} {case['call']}"
-)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['data']} {case['call']}")
 @pytest.mark.parametrize("lazy", [False, True])
 def test_reference(case, lazy):
     CHECK["check"](case, lazy=lazy)

@@ -3,6 +3,7 @@
 python -m tests.test_docs    writes docs/api.md again
 """
 
+import dataclasses
 import doctest
 import inspect
 import re
@@ -38,7 +39,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 def entry(name, thing):
-    if inspect.isfunction(thing):
+    if inspect.isfunction(thing) or dataclasses.is_dataclass(thing):
         own = (
             p.replace(annotation=p.empty)
             for p in inspect.signature(thing).parameters.values()
@@ -57,9 +58,11 @@ def api_page():
         return [entry(prefix + name, getattr(owner, name)) for name in names]
 
     functions = [name for name in pp.__all__ if inspect.isfunction(getattr(pp, name))]
+    options = [name for name in pp.__all__ if dataclasses.is_dataclass(getattr(pp, name))]
     errors = [name for name in pp.__all__ if name.endswith(("Error", "Warning"))]
     sections = {
         "Functions": members("pp.", pp, functions),
+        "Options": members("pp.", pp, options),
         "Tables": members("pp.xtab.", pp.xtab, pp.xtab.__all__),
         "Fit": members("fit.", pp.Fit) + members("fit.", pp.GroupedFit, ["group"]),
         "Charts": members("fit.plot.", FitPlots) + members("pp.plot.", pp.plot, pp.plot.__all__),

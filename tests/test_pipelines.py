@@ -133,6 +133,10 @@ def test_the_simulated_examples_recover_their_truth():
     low, high = script("cohort")["ratios"].select("conf_low", "conf_high").row(0)
     assert low < 2 < high
     assert script("claims")["holdout"]["ratio"].item() == pytest.approx(1, abs=0.1)
+    deviances = dict(script("pricing")["holdout"].select("model", "mean_deviance").rows())
+    assert deviances["random"] < deviances["lasso"] < deviances["curves"]
+    low, high = script("hospitals")["unlike"].variances().select("conf_low", "conf_high").row(0)
+    assert low < 0.2 < high
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import TypedDict, Unpack, overload
 import polars as pl
 
 from polars_poisson.api.fit import Fit, GroupedFit, as_fit
-from polars_poisson.core.columns import Names, as_names
+from polars_poisson.core.columns import Names
 from polars_poisson.data.contract import Contract, UserSchema
 from polars_poisson.data.first_pass import MEMORY_BUDGET
 from polars_poisson.data.penalty import Penalty
@@ -16,18 +16,13 @@ from polars_poisson.data.sources import InMemory, open_input
 from polars_poisson.data.spec import (
     Measure,
     Reference,
-    cluster_columns,
-    formula_columns,
-    make_spec,
-    measure_columns,
 )
-from polars_poisson.families import family_named
-from polars_poisson.inference.covariance import vcov_named
 from polars_poisson.io.inputs import Data
 from polars_poisson.io.storage import FilePath, StorageOptions
 from polars_poisson.io.table import Table
 from polars_poisson.model.estimation import Settings
 from polars_poisson.model.fitting import fit_model
+from polars_poisson.model.options import ModelOptions
 
 
 class _Options(TypedDict, total=False):
@@ -45,11 +40,6 @@ class _Options(TypedDict, total=False):
     executor: Executor | None
     memory_budget: int
     storage_options: StorageOptions
-
-
-def columns_used(formula: str, zero: str | None, *others: Measure | None) -> list[str]:
-    """The columns that a call names. A `.` among them stands for all."""
-    return [*formula_columns(formula, zero), *measure_columns(*others)]
 
 
 @overload
@@ -141,37 +131,24 @@ def fit(
     >>> fit.glance().select(pl.col("deviance").round(4), "df_residual").row(0)
     (3.2225, 1)
     """
-    keys, clusters = as_names(by), as_names(cluster)
-    settings = Settings(vcov_named(vcov, clusters, family_named(family)), memory_budget)
-    measures = {"exposure": exposure, "weights": weights, "freq": freq}
-    is_file = not isinstance(data, pl.DataFrame | pl.LazyFrame)
-    used = (
-        columns_used(
-            formula,
-            zero,
-            *measures.values(),
-            *keys,
-            *clusters,
-            *cluster_columns(clusters),
-            *getattr(penalty, "columns", ()),
-        )
-        if is_file and contract is None
-        else None
-    )
-    source = open_input(data, used, executor, {"storage_options": storage_options})
-    spec = make_spec(
+    options = ModelOptions(
         formula,
-        source.schema,
-        family=family,
-        measures=measures,
-        zero=zero,
-        required=clusters,
-        by=keys,
-        reference=reference,
-        levels=levels,
-        left_out=source.left_out,
-        penalty=penalty,
+        exposure,
+        weights,
+        freq,
+        family,
+        zero,
+        penalty,
+        vcov,
+        cluster,
+        reference,
+        levels,
+        by,
     )
+    is_file = not isinstance(data, pl.DataFrame | pl.LazyFrame)
+    used = options.columns() if is_file and contract is None else None
+    source = open_input(data, used, executor, {"storage_options": storage_options})
+    spec, settings = options.spec(source), Settings(options.errors(), memory_budget)
     is_eager = isinstance(source, InMemory) and not isinstance(
         data, pl.LazyFrame | str | PathLike | list | tuple | Table
     )

@@ -174,9 +174,7 @@ def make_spec(
     ):
         raise UsageError("levels= is a mapping such as {'size': ['small', 'large']}.")
     given = {role: measure for role, measure in measures.items() if measure is not None}
-    if not isinstance(penalty, Penalty | None):
-        raise UsageError(f"penalty= takes a pp.Penalty(...), not {penalty!r:.80}.")
-    required = cluster_columns([*required, *(penalty.columns if penalty else ())], schema)
+    required = cluster_columns(required, schema)
     reserved = [*measure_columns(*given.values()), *required, *by]
     require_columns(reserved, schema)
     named = {**(levels or {}), **(reference if isinstance(reference, Mapping) else {})}

@@ -28,9 +28,9 @@ def positive_mean(eta: Array, exposure: Array | None) -> Array:
     return mean
 
 
-def finite_log1p(ratio: Array, out: Array | None = None) -> Array:
+def finite_log1p(ratio: Array) -> Array:
     """Finite at -1, where a zero count multiplies it."""
-    result: Array = np.maximum(ratio, _ABOVE_MINUS_ONE, out=out)
+    result: Array = np.maximum(ratio, _ABOVE_MINUS_ONE)
     np.log1p(result, out=result)
     return result
 

@@ -53,16 +53,14 @@ def _located(knots: Array, x: Array, group: Array | None) -> tuple[Array, Array]
 
 
 def _piecewise(knots: Array, pieces: Array, x: Array, group: Array | None) -> list[Array]:
-    """`pieces` holds coefficients by column, falling power, group and piece."""
+    """`pieces` holds coefficients by falling power, column, group and piece."""
     piece, distance = _located(knots, x, group)
-    columns = []
-    for highest, *lower in pieces:
-        values = look_up(highest, piece)
-        for coefficients in lower:
-            values *= distance
-            values += look_up(coefficients, piece)
-        columns.append(values)
-    return columns
+    highest, *lower = pieces.reshape(*pieces.shape[:2], -1)
+    values = look_up(highest, piece, axis=1)
+    for coefficients in lower:
+        values *= distance
+        values += look_up(coefficients, piece, axis=1)
+    return list(values)
 
 
 def _cubic_pieces(knots: Array) -> Array:
@@ -109,7 +107,7 @@ class NaturalSpline:
         bends[..., 2:, 0] = bends[..., :-3, 1] = 0
         taylor = taylor @ np.linalg.qr(bends, mode="complete").Q[..., None, :, 2:]
         taylor[..., 2:, [0, -1], :] = 0
-        return np.ascontiguousarray(np.moveaxis(taylor[..., ::-1, :, :], (-1, -3), (0, 1)))
+        return np.ascontiguousarray(np.moveaxis(taylor[..., ::-1, :, :], (-3, -1), (0, 1)))
 
     def __call__(self, x: Array, group: Array | None = None) -> list[Array]:
         return _piecewise(self.knots, self._pieces, x, group)
@@ -153,7 +151,7 @@ class Smooth:
         beyond = np.zeros((4, 2, len(self.roughness)))
         beyond[2], beyond[3] = spline(self.knots[[0, -1]], 1), self.heights[[0, -1]]
         pieces = np.concatenate([beyond[:, :1], spline.c, beyond[:, 1:]], axis=1)
-        return np.ascontiguousarray(np.moveaxis(pieces, -1, 0))
+        return np.ascontiguousarray(pieces.swapaxes(1, 2))
 
     def _wrapped(self, x: Array) -> Array:
         return floats(x) % self.knots[-1] if self.is_cyclic else x
@@ -168,7 +166,7 @@ class Smooth:
         for _ in range(4):
             moments.append(scatter(counts))
             counts = counts * distance
-        return np.tensordot(self._pieces, moments[::-1])
+        return np.tensordot(self._pieces.swapaxes(0, 1), moments[::-1])
 
 
 def _interpolated(knots: Array, heights: Array, is_cyclic: bool) -> "scipy.interpolate.CubicSpline":

@@ -34,7 +34,7 @@ _OF_CHEAP, _OF_STACK, _OF_COSTLY = Precision(1e-9), Precision(1e-7), Precision(1
 _NO_WEIGHT, _DEPENDENT, _SOLVED = 1e-200, 1e-12, 1e-8
 
 
-def _shrinking(data: FitData) -> Shrinking | None:
+def _shrinking(data: FitData, n_cells: int) -> Shrinking | None:
     """The terms are the random factors, and then the curves."""
     encoding = data.encoding
     terms = [
@@ -46,7 +46,7 @@ def _shrinking(data: FitData) -> Shrinking | None:
         terms.append(ShrunkTerm(curve.columns[bends], curve.roughness[bends], is_random=False))
     if not terms:
         return None
-    return Shrinking(terms, encoding.has_smooths, data.totals.nobs, within_cells(data))
+    return Shrinking(terms, encoding.has_smooths, data.totals.nobs, n_cells, within_cells(data))
 
 
 def problem_of(data: FitData, source: Source, *, sum_coded: bool = False) -> Problem:
@@ -58,7 +58,7 @@ def problem_of(data: FitData, source: Source, *, sum_coded: bool = False) -> Pro
         )
         precision = _OF_CHEAP if rows <= _CHEAP_PASS_ROWS else _OF_COSTLY
         problem = Problem(source, data.spec.family, designs, rate, mean, precision)
-        return replace(problem, shrinking=_shrinking(data))
+        return replace(problem, shrinking=_shrinking(data, rows))
     designs = tuple(design_of(encoding, k, stacked=True) for k in range(len(parts)))
     owned = tuple(owned_columns(design, data.level_totals, len(rows)) for design in designs)
     return Problem(source, data.spec.family, designs, rate, mean, _OF_STACK, owned=owned)

@@ -106,6 +106,8 @@ def statistics(data: FitData, problem: Problem, solution: Solution) -> Statistic
     parameters = solution.shrinkage.parameters if solution.shrinkage else solution.rank
     left, loss = totals.nobs - solution.edf, loss + (solution.marginal_loss - solution.loss)
     residual, dispersion = totals.nobs - parameters, pearson / np.where(left > 0, left, np.nan)
+    if data.spec.formula.has_random and not data.spec.formula.has_smooths:
+        residual -= family.extra_parameters  # glmmTMB counts theta here, and glm.nb does not.
     if data.spec.formula.has_smooths and not family.has_likelihood:
         excess = data.rows().reduce(partial(_relative_residuals, solution), solution.block_rows)
         dispersion /= 1 + max(excess / totals.nobs, _LEAST_RELATIVE_RESIDUAL)

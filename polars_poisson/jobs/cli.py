@@ -97,6 +97,23 @@ def _pairs(option: str, items: list[str] | None) -> dict[str, str]:
     return {name: value for name, _, value in (item.partition("=") for item in items or ())}
 
 
+def _penalty(strengths: str | None, **options: Any) -> object:
+    from polars_poisson.data.penalty import Penalty
+
+    given = {name: value for name, value in options.items() if value not in (None, [])}
+    if strengths is None:
+        if given:
+            raise UsageError(f"--{min(given).replace('_', '-')} needs --penalty.")
+        return None
+    if given.get("folds", "").isdecimal():
+        given["folds"] = int(given["folds"])
+    try:
+        numbers = [] if strengths == "cv" else list(map(float, strengths.split(",")))
+    except ValueError:
+        raise UsageError("--penalty takes a number, numbers between commas, or cv.") from None
+    return Penalty(numbers[0] if len(numbers) == 1 else numbers or None, **given)
+
+
 @app.command()
 @_reads_files
 def fit(
@@ -113,6 +130,16 @@ def fit(
     ] = "poisson",
     zero: Annotated[
         str | None, _text("The zero part of a zip model, such as '~ age'.", "FORMULA")
+    ] = None,
+    penalty: Annotated[
+        str | None, _text("A strength, several to cross-validate, or cv for the usual.", "S,S|cv")
+    ] = None,
+    l1_ratio: Annotated[float | None, _text("Penalty: 1 is the lasso, 0 the ridge.", "R")] = None,
+    folds: Annotated[
+        str | None, _text("Penalty: how many folds, or their column.", "N|COL")
+    ] = None,
+    exempt: Annotated[
+        list[str] | None, _text("Penalty: a term to leave free. Repeatable.", "TERM")
     ] = None,
     vcov: Annotated[str, _text("model, or HC0 to HC3.", "KIND")] = "model",
     cluster: Annotated[
@@ -135,7 +162,8 @@ def fit(
 ) -> None:
     """Fit a model and print its summary.
 
-    With --out, write tidy.parquet, glance.parquet and model.json.
+    With --out, write tidy.parquet, glance.parquet and model.json, and any smooths, variances,
+    random_effects or path.
     """
     from polars_poisson.jobs.commands import fit_command
 
@@ -153,7 +181,7 @@ def fit(
         "reference": "largest" if reference == ["largest"] else _pairs("reference", reference),
         "levels": {name: order.split(",") for name, order in _pairs("levels", levels).items()},
     }
-    options |= {} if memory_budget is None else {"memory_budget": memory_budget}
+    options["penalty"] = _penalty(penalty, l1_ratio=l1_ratio, folds=folds, exempt=exempt)
     print(
         fit_command(
             source,
@@ -164,6 +192,7 @@ def fit(
             report=report,
             augment=augment,
             scheduler=scheduler,
+            memory_budget=memory_budget,
         )
     )
 

@@ -10,20 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from polars_poisson.api.fit import as_fit
-from polars_poisson.api.fitting import columns_used, fit, load
+from polars_poisson.api.fitting import fit, load
 from polars_poisson.core.errors import DataError, FitError, UsageError
+from polars_poisson.data.first_pass import MEMORY_BUDGET
 from polars_poisson.data.reader import needed_columns
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import collect
-from polars_poisson.data.spec import cluster_columns
 from polars_poisson.io.faults import from_extra
 from polars_poisson.io.faults import reading as reading_errors
 from polars_poisson.io.inputs import open_table
 from polars_poisson.io.publishing import Owner, publishing
 from polars_poisson.io.storage import as_location, is_url, storage_of
-from polars_poisson.io.table import left_out_text
+from polars_poisson.io.table import Frame, left_out_text
 from polars_poisson.io.writing import replacing
-from polars_poisson.jobs.outputs import check_suffix, frame_text, write_frame, write_scores
+from polars_poisson.jobs.outputs import (
+    check_suffix,
+    frame_text,
+    shrinkage_frames,
+    write_frame,
+    write_scores,
+)
+from polars_poisson.model.options import ModelOptions
 from polars_poisson.model.requests import Prediction
 from polars_poisson.tables import crosstabs, independence
 
@@ -79,29 +86,25 @@ def fit_command(
     report: bool,
     augment: bool,
     scheduler: str | None,
+    memory_budget: int | None,
 ) -> str:
     if (report or augment) and out is None:
         raise UsageError("--report and --augment write files, so they need --out.")
     if report:
         import_module("polars_poisson.report")  # Fail now if the extra is missing.
-    others = (
-        *(options[role] for role in ("exposure", "weights", "freq")),
-        *options["cluster"],
-        *cluster_columns(options["cluster"]),
-        *options["by"],
-    )
-    data = open_table(source, columns_used(formula, options["zero"], *others), reading)
+    data = open_table(source, ModelOptions(formula, **options).columns(), reading)
     with _executor(scheduler) as executor:
         # These decide the labels of levels, and so belong to the model.
         spelling = {name: value for name, value in reading.items() if name in ("text", "case")}
-        model = as_fit(
-            fit(data, formula, executor=executor, **options).model.with_recipe(Recipe({}, spelling))
-        )
+        budget = MEMORY_BUDGET if memory_budget is None else memory_budget
+        model = fit(data, formula, executor=executor, memory_budget=budget, **options)
+        model = as_fit(model.model.with_recipe(Recipe({}, spelling)))
         if not (glance := model.glance())["converged"].any():
             raise FitError(glance["message"][0])
         if out is not None:
             with publishing(out, Owner("polars-poisson fit")) as draft:
-                frames = {"tidy": model.tidy(), "glance": glance} | (
+                frames: dict[str, Frame] = {"tidy": model.tidy(), "glance": glance}
+                frames |= shrinkage_frames(model) | (
                     {"augment": model.augment()} if augment else {}
                 )
                 for name, frame in frames.items():

@@ -7,14 +7,12 @@ from pathlib import Path
 
 import polars as pl
 
-from polars_poisson.api.fitting import columns_used
 from polars_poisson.core.columns import column, require_columns
 from polars_poisson.core.errors import DataError
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Tally
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import collect, like, schema_of
-from polars_poisson.data.spec import cluster_columns
 from polars_poisson.data.sql import parse_sql
 from polars_poisson.io.inputs import open_table
 from polars_poisson.io.storage import StorageOptions, is_url
@@ -46,15 +44,7 @@ def located(folder: Path, name: str) -> Path | str:
 
 
 def model_columns(model: Model) -> list[str]:
-    others = (
-        model.exposure,
-        model.weights,
-        model.freq,
-        *cluster_columns(model.cluster),
-        *model.by,
-        *model.linearity,
-    )
-    return columns_used(model.formula, model.zero, *others)
+    return [*model.options().columns(), *model.linearity]
 
 
 def _roots(*texts: str | None) -> list[str]:

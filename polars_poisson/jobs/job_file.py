@@ -22,12 +22,11 @@ from polars_poisson import xtab
 from polars_poisson.core.columns import GLANCE
 from polars_poisson.core.errors import PoissonError, UsageError, printable, suggestion
 from polars_poisson.data.first_pass import MEMORY_BUDGET
-from polars_poisson.data.spec import check_zero
+from polars_poisson.data.penalty import Penalty
 from polars_poisson.data.sql import parse_sql
-from polars_poisson.families import family_named
 from polars_poisson.formula.syntax import parse_expression, parse_formula
-from polars_poisson.inference.covariance import vcov_named
 from polars_poisson.io.options import MISSING, ReadOptions
+from polars_poisson.model.options import ModelOptions
 from polars_poisson.tables import distributions, rates, standardization
 
 VERSION = 1
@@ -197,6 +196,14 @@ class Range(Section):
     max: float = float("inf")
 
 
+class PenaltySection(Section):
+    strength: float | list[float] | None = None
+    l1_ratio: float = 1.0
+    folds: int | str = 5
+    seed: int = 0
+    exempt: Names = []
+
+
 class Model(Section):
     formula: Annotated[str, _parsed_by(parse_formula)]
     exposure: str | None = None
@@ -204,6 +211,7 @@ class Model(Section):
     freq: str | None = None
     family: str = "poisson"
     zero: Terms | None = None
+    penalty: PenaltySection | None = None
     vcov: str = "model"
     cluster: Names = []
     reference: dict[str, Level] | Literal["largest"] | None = None
@@ -220,10 +228,13 @@ class Model(Section):
     linearity: Names = []
     thresholds: dict[str, Range] = {}
 
+    def options(self) -> ModelOptions:
+        given = self.given(*ModelOptions.__dataclass_fields__)
+        return ModelOptions(**given | {"penalty": self.penalty and Penalty(**self.penalty.given())})
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        vcov_named(self.vcov, tuple(self.cluster), family := family_named(self.family))
-        check_zero(family, self.zero)
+        self.options()
         numbers = [name for name in GLANCE if name not in ("family", "vcov", "message")]
         for name in self.thresholds:
             _known(name, [*numbers, *HOLDOUT_METRICS], "statistic")

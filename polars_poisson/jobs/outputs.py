@@ -84,6 +84,14 @@ def write_frame(
             query.sink_ipc(path)
 
 
+def shrinkage_frames(fit: Fit) -> dict[str, pl.DataFrame]:
+    """Those that this kind of model has, by name."""
+    spec = fit.model.spec
+    verbs = [fit.smooths] * spec.formula.has_smooths + [fit.path] * bool(spec.penalty)
+    verbs += [fit.variances, fit.random_effects] * spec.formula.has_random
+    return {verb.__name__: verb() for verb in verbs}
+
+
 def write_scores(
     fit: Fit, data: Data, request: Prediction, path: Path, *, source: str, suffix: str = ".parquet"
 ) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,6 @@ from polars_poisson.core.errors import FitError, PoissonError, UsageError, warn
 from polars_poisson.data.first_pass import first_pass
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import collect, open_input
-from polars_poisson.data.spec import make_spec
-from polars_poisson.inference.covariance import vcov_named
 from polars_poisson.io.faults import reading
 from polars_poisson.io.inputs import read
 from polars_poisson.io.publishing import Owner, publishing
@@ -27,7 +25,7 @@ from polars_poisson.io.table import Frame
 from polars_poisson.io.writing import written
 from polars_poisson.jobs import job_data
 from polars_poisson.jobs.job_file import TABLE_KINDS, Job, Model, Table, read_job
-from polars_poisson.jobs.outputs import write_frame, write_scores
+from polars_poisson.jobs.outputs import shrinkage_frames, write_frame, write_scores
 from polars_poisson.model.estimation import Settings
 from polars_poisson.model.fitting import fit_model
 from polars_poisson.model.requests import Prediction
@@ -76,24 +74,14 @@ def _fit_models(job: Job, data: job_data.JobData) -> dict[str, Fit]:
     fits: dict[str, Fit] = {}
     for name, model in job.models.items():
         with _step(f"models.{name}"):
-            measures = model.given("exposure", "weights", "freq")
-            options = model.given("family", "zero", "reference", "levels")
-            specs[name] = make_spec(
-                model.formula,
-                source.schema,
-                measures=measures,
-                required=tuple(model.cluster),
-                by=tuple(model.by),
-                left_out=data.left_out,
-                **options,
-            )
+            specs[name] = replace(model.options().spec(source), left_out=data.left_out)
     plain = {name: spec for name, spec in specs.items() if not spec.by}
     with _step("the models' data"):
         found = first_pass(source, list(plain.values()), job.memory_budget) if plain else []
     firsts = dict(zip(plain, found, strict=True))
     del found  # Each model's cells go once it is fitted.
     for name, model in job.models.items():
-        vcov = vcov_named(model.vcov, tuple(model.cluster), specs[name].family)
+        vcov = model.options().errors()
         with _step(f"models.{name}"):
             settings, first = Settings(vcov, job.memory_budget), firsts.pop(name, None)
             fits[name] = as_fit(fit_model(source, specs[name], settings, is_lazy=True, first=first))
@@ -109,6 +97,7 @@ def _model_frames(
     }
     if not frames["glance"]["converged"].any():
         raise FitError("The fit did not converge.")
+    frames |= shrinkage_frames(fit)
     if model.anova:
         frames["anova"] = fit.anova(model.anova)
     if model.relativities:

@@ -29,7 +29,7 @@ _FOLD = "<fold>"
 # The default path: its length and span, how it goes on, and the least l1_ratio that sets its top.
 _STRENGTHS, _SPAN, _FURTHER, _MOST_STRENGTHS, _LEAST_L1 = 50, 1e-3, 10, 150, 1e-3
 # The precision along the path for small and for large data, and that of the final fit.
-_OF_SMALL, _OF_LARGE, _FINAL = 1e-5, 1e-3, 1e-7
+_OF_SMALL, _OF_LARGE, _FINAL = 1e-5, 5e-3, 1e-7
 # A column whose variance is below this share of its squared mean is constant.
 _CONSTANT = 1e-13
 _THETA_ROUNDS, _SAME_THETA = 50, 1e-7

@@ -1,6 +1,7 @@
 """Charts of a fit, each drawn from a small summary frame."""
 
 import altair as alt
+import numpy as np
 import polars as pl
 
 from polars_poisson.core.errors import FitError
@@ -8,6 +9,7 @@ from polars_poisson.core.levels import labels
 from polars_poisson.model.diagnostics import RESIDUALS, binned
 from polars_poisson.report.theme import (
     BLUE,
+    MOST_LEVELS,
     SKY,
     VERMILION,
     WIDTH,
@@ -20,7 +22,7 @@ from polars_poisson.report.theme import (
     series,
 )
 
-_BINS = 30
+_BINS, _MOST_RANKS = 30, 200
 _RESIDUAL_TITLES = dict(zip(RESIDUALS, ("Pearson residual", "Deviance residual"), strict=True))
 
 
@@ -70,6 +72,50 @@ def rates(adjusted: pl.DataFrame, per: float) -> alt.LayerChart:
         factor,
         alt.Scale(zero=True),
     )
+
+
+def caterpillar(effects: pl.DataFrame) -> alt.LayerChart:
+    """One factor's rows of `random_effects`, from low to high."""
+    factor, count = effects["factor"][0], effects.height
+    rows = effects.sort("estimate").with_columns(pl.col("estimate", "conf_low", "conf_high").exp())
+    title, axis = f"Random effects of {factor}", "Rate ratio with 95% limits (log scale)"
+    scale = alt.Scale(type="log", nice=False, padding=12)
+    if count <= MOST_LEVELS:
+        rows = rows.rename({"level": "label", "estimate": "value"}).reverse()
+        return _intervals(rows, title, axis, factor, scale, guide(x=1))
+    ranks = np.unique(np.linspace(0, count - 1, _MOST_RANKS).round().astype(int))
+    base = chart(rows[ranks, ["estimate", "conf_low", "conf_high"]].with_columns(rank=ranks + 1))
+    base = base.encode(x=alt.X("rank:Q", title="Rank", scale=alt.Scale(nice=False)))
+    lines = base.mark_rule(color=SKY).encode(
+        y=alt.Y("conf_low:Q", title=axis, scale=scale), y2="conf_high:Q"
+    )
+    dots = base.mark_circle(size=12, color=BLUE, opacity=1).encode(
+        y=alt.Y("estimate:Q", title=axis)
+    )
+    subtitle = f"{len(ranks)} of {count:,} levels, evenly spaced by rank" * (len(ranks) < count)
+    return layers(title, lines, dots, guide(y=1), subtitle=subtitle)
+
+
+def path(rows: pl.DataFrame) -> alt.LayerChart:
+    if not rows["cv_deviance"].count():
+        raise FitError("One strength has no path to draw. Give Penalty a list, or no strength.")
+    cv, error = pl.col("cv_deviance"), pl.col("cv_std_error")
+    base = chart(rows.select("strength", cv, low=cv - error, high=cv + error)).encode(
+        x=alt.X(
+            "strength:Q",
+            title="Strength (log scale)",
+            scale=alt.Scale(type="log", nice=False, padding=8),
+        )
+    )
+    title, chosen = "Cross-validated deviance", rows.filter("chosen").row(0, named=True)
+    bars = base.mark_rule(color=SKY).encode(
+        y=alt.Y("low:Q", title=title, scale=alt.Scale(zero=False)), y2="high:Q"
+    )
+    dots = base.mark_circle(color=BLUE, opacity=1).encode(y=alt.Y("cv_deviance:Q", title=title))
+    subtitle = (
+        f"With one standard error. The chosen strength leaves {chosen['n_nonzero']:,} coefficients"
+    )
+    return layers("Path of the penalty", bars, dots, guide(x=chosen["strength"]), subtitle=subtitle)
 
 
 def _x_axis(rows: pl.DataFrame, title: str) -> tuple[pl.DataFrame, alt.X]:

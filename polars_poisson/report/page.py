@@ -113,6 +113,15 @@ def _diagnostics(model: Model, along: Sequence[str]) -> Iterator[Chart]:
         yield from (plots.linearity(name), plots.residuals(name))
 
 
+def _shrinkage(model: Model) -> Iterator[str | pl.DataFrame | Chart]:
+    estimates = model.estimates
+    yield from summary.shrinkage_lines(estimates)
+    for position in estimates.encoding.random:
+        yield FitPlots(Scorer(model)).random_effects(estimates.encoding.variables[position].name)
+    if model.spec.penalty and model.spec.penalty.is_validated:
+        yield FitPlots(Scorer(model)).path()
+
+
 def fit_sections(
     model: Model,
     *,
@@ -126,6 +135,7 @@ def fit_sections(
     table = ratios.drop("variable", "level", "std_error", "statistic").rename(
         {"estimate": "rate_ratio"}
     )
+    table = table.drop(["p_value", "conf_low", "conf_high"] * bool(spec.penalty))
     table = table.drop("status") if (ratios["status"] == "ok").all() else table
     remark = advice(model, error_ratios(model))
     if model.by:
@@ -181,6 +191,7 @@ def fit_sections(
         Section(
             "Rate ratios", [*sentences.strongest_effect(estimates, drawn), *base, table, *forest]
         ),
+        Section("Shrinkage", list(_shrinkage(model))),
         Section(f"Tests of the terms (type {anova})", tested),
         Section("Fit", [*sentences.adequacy(estimates, remark, goodness), statistics]),
         Section("Diagnostics", list(_diagnostics(model, along)) if has_rows else []),

@@ -6,9 +6,10 @@ import altair as alt
 import polars as pl
 
 from polars_poisson.core.columns import column
+from polars_poisson.core.errors import check_choice
 from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.sources import collect
-from polars_poisson.inference import margins
+from polars_poisson.inference import margins, shrunk
 from polars_poisson.io.inputs import Data
 from polars_poisson.model import diagnostics, rows
 from polars_poisson.model.holdout import own
@@ -35,6 +36,17 @@ class FitPlots:
     def coefficients(self) -> alt.LayerChart:
         """A forest plot of the rate ratios."""
         return fit_charts.forest(tidy(self._model, TidyOptions(exponentiate=True)))
+
+    def random_effects(self, factor: str | None = None) -> alt.LayerChart:
+        """A caterpillar chart of one random factor, by default the first."""
+        effects = shrunk.random_effects(self._estimates, 0.95)
+        names = effects["factor"].unique(maintain_order=True).to_list()
+        check_choice("factor", factor := factor or names[0], names)
+        return fit_charts.caterpillar(effects.filter(factor=factor))
+
+    def path(self) -> alt.LayerChart:
+        """The cross-validated deviance at each strength of the penalty."""
+        return fit_charts.path(shrunk.path(self._estimates))
 
     def residuals(self, x: str | None = None) -> alt.HConcatChart:
         """Pearson and deviance residuals against a column, by default the fitted mean."""

@@ -73,23 +73,23 @@ def intercept(estimates: Estimates, per: float) -> list[str]:
     return [f"The intercept is {amount}{where}{among}."]
 
 
-def _within_interactions(estimates: Estimates) -> list[bool]:
+def _within_interactions(estimates: Estimates, tests: pl.DataFrame) -> list[bool]:
     """For each tested term, whether another term is also made from all its columns."""
-    encoding, tested = estimates.encoding, {(part, name.term) for part, name in estimates.names}
-    found = []
-    for k, part in enumerate(encoding.parts):
-        columns = [
-            {name for i in term for name in encoding.variables[i].columns} for term in part.terms
-        ]
+    encoding, within = estimates.encoding, set[tuple[str, str]]()
+    for k, (name, part) in enumerate(zip(estimates.spec.family.parts, encoding.parts, strict=True)):
+        fixed = (
+            [encoding.variables[i] for i in term if i not in encoding.random] for term in part.terms
+        )
+        columns = [{name for variable in own for name in variable.columns} for own in fixed]
         for index, own in enumerate(columns):
-            if (k, index) in tested:
-                found.append(sum(own <= other for other in columns) > 1)
-    return found
+            if sum(own <= other for other in columns) > 1:
+                within.add((name, encoding.term_name(k, index)))
+    return [(row.get("component", "count"), row["term"]) in within for row in tests.to_dicts()]
 
 
 def term_tests(estimates: Estimates, tests: pl.DataFrame) -> list[str]:
     """A test of a term inside an interaction is no verdict on its variable."""
-    tests, found = tests.with_columns(within=pl.Series(_within_interactions(estimates))), []
+    tests, found = tests.with_columns(within=pl.Series(_within_interactions(estimates, tests))), []
     if "component" in tests:
         tests = tests.with_columns(term=pl.col("term") + " (" + pl.col("component") + " part)")
     within = tests.filter("within")["term"].to_list()

@@ -113,4 +113,36 @@ case(sprintf("df.poisson.standardize('y', 't', strata='s', by='b', %s)", standar
 smr <- poisson.test(sum(d$y), sum(1:4 * Time))
 case(sprintf("df.poisson.standardize('y', 't', strata='s', method='indirect', %s)", standard), smr = smr$estimate, conf_high = smr$conf.int[2])
 
+# Shrinkage.
+library(mgcv)
+curve <- function(f, more, r, family) {
+  m <- gam(as.formula(paste(r, "+ offset(log(t))")), family, d, method = "REML", knots = list(year = seq(0, 5, length = 5)))
+  link <- predict(m, d[1:9, ], se.fit = TRUE); z <- if (m$scale.estimated) qt(.975, m$df.residual) else qnorm(.975)
+  case(paste0(P(f, more), ".predict(df.head(9), conf_level=0.95)"), fitted = exp(link$fit), fitted_low = exp(link$fit - z * link$se.fit), tolerance = 1e-3)
+  case(paste0(P(f, more), ".glance()"), edf = sum(m$edf), deviance = deviance(m), df_residual = m$df.residual, scale = sqrt(m$sig2), tolerance = 2e-3)
+  m
+}
+m <- curve("holes ~ a + s(x)", "", "holes ~ a + s(x, bs = 'cr')", poisson)
+case(paste0(P("holes ~ a + s(x)"), ".with_vcov('HC1').tidy()"), std_error = se(vcov(m, sandwich = TRUE))[1:3], tolerance = 1e-3)
+case(paste0(P("holes ~ a + s(x)"), ".predict(df.head(2).with_columns(x=pl.Series([-9, 9])), 'link')"), fitted = predict(m, transform(d[1:2, ], x = c(-9, 9))), tolerance = 1e-3)
+case(paste0(P("holes ~ a + s(x)"), ".augment().head(9)"), hat = m$hat[1:9], tolerance = 1e-3)
+m <- curve("holes ~ b + s(x, k=5, by=b)", ", family='quasipoisson'", "holes ~ b + s(x, k = 5, by = b, bs = 'cr')", quasipoisson)
+m <- curve("wide ~ s(x) + s(year, k=5, period=5)", ", family='negbin'", "wide ~ s(x, bs = 'cr') + s(year, k = 5, bs = 'cc')", nb())
+d$Firm <- factor(d$firm)
+m <- curve("wide ~ s(x) + (1 | firm) + (1 | s)", "", "wide ~ s(x, bs = 'cr') + s(Firm, bs = 're') + s(s, bs = 're')", poisson)
+for (own in list(list("wide ~ a + x + (1 | firm) + (1 | firm:year)", "poisson", poisson), list("holes ~ x + (1 | a)", "negbin", glmmTMB::nbinom2))) {
+  m <- glmmTMB::glmmTMB(as.formula(paste(own[[1]], "+ offset(log(t))")), transform(d, firm = Firm, year = factor(year)), own[[3]])
+  call <- P(own[[1]], sprintf(", family='%s'", own[[2]])); link <- predict(m, se.fit = TRUE)
+  effects <- as.data.frame(glmmTMB::ranef(m))[1:3, ]; limits <- confint(m, "theta_")
+  case(paste0(call, ".tidy()"), estimate = glmmTMB::fixef(m)$cond, std_error = se(vcov(m)$cond), tolerance = 1e-3)
+  case(paste0(call, ".glance()"), aic = AIC(m), df_residual = df.residual(m))
+  case(paste0(call, ".variances()"), std_dev = limits[, 3], conf_high = limits[, 2], tolerance = 5e-3)
+  case(paste0(call, ".random_effects().head(3)"), estimate = effects$condval, std_error = effects$condsd, tolerance = 5e-3)
+  case(paste0(call, ".predict(df.head(9), 'link', conf_level=0.95)"), fitted_high = (link$fit + qnorm(.975) * link$se.fit)[1:9], tolerance = 1e-3)
+}
+X <- cbind(d$x / sqrt(mean((d$x - mean(d$x))^2)), model.matrix(~ 0 + a, d), model.matrix(~ 0 + Firm, d))
+m <- glmnet::cv.glmnet(X, d$y, offset = log(d$t), lambda = c(.3, .1, .03, .01), alpha = .7, family = "poisson", foldid = d$year - 2000, standardize = FALSE, control = list(thresh = 1e-14))
+case(paste0(P("y ~ x + a + C(firm)", ", penalty=pp.Penalty([.3, .1, .03, .01], .7, 'year')"), ".path()"),
+     cv_deviance = m$cvm, cv_std_error = m$cvsd, n_nonzero = m$nzero, deviance = deviance(m$glmnet.fit), tolerance = 1e-4)
+
 writeLines(c("[", paste0(sapply(cases, toJSON, digits = I(12), na = "null"), c(rep(",", length(cases) - 1), "")), "]"), "tests/fixtures/r_answers.json")

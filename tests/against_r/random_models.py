@@ -266,17 +266,22 @@ def verdict(frame, formula, options, r, lazy, likelihood_only):
     return "agrees"
 
 
+def answers_of_r(script, cases):
+    """From the R script beside this one, for pairs of a frame and its case."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for frame, case in cases:
+            frame.write_csv(folder / f"{case['id']}.csv")
+        (folder / "cases.json").write_text(json.dumps([case for _, case in cases]))
+        subprocess.run(["Rscript", Path(script).with_suffix(".R"), folder], check=True)
+        return json.loads((folder / "answers.json").read_text())
+
+
 def main(count=2_000, first=0):
     warnings.simplefilter("ignore", pp.PoissonWarning)
     seeds = range(first, first + count)
     cases = [*map(random_case, seeds), *(uneven_case(10**6 + seed) for seed in seeds)]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for frame, _, _, case in cases:
-            frame.write_csv(folder / f"{case['id']}.csv")
-        (folder / "cases.json").write_text(json.dumps([case for *_, case in cases]))
-        subprocess.run(["Rscript", Path(__file__).with_suffix(".R"), folder], check=True)
-        answers = json.loads((folder / "answers.json").read_text())
+    answers = answers_of_r(__file__, [(frame, case) for frame, _, _, case in cases])
     verdicts = Counter()
     for (frame, formula, options, case), answer in zip(cases, answers, strict=True):
         found = verdict(frame, formula, options, answer, case["id"] % 2, "likelihood_only" in case)

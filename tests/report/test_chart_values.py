@@ -38,6 +38,15 @@ def mean(fit, rows):
     return fit.predict(rows)["fitted"].to_numpy()
 
 
+def test_random_effects_and_the_path(rows):
+    few, many = (pp.fit(rows, f"wide ~ (1 | {factor})") for factor in ("g", "g:h"))
+    highs = [np.exp(own.random_effects().sort("estimate")["conf_high"]) for own in (few, many)]
+    assert plotted(layer(few.plot.random_effects(), 1), "x2")[::-1] == pytest.approx(highs[0])
+    assert plotted(layer(many.plot.random_effects(), 0), "y2") == pytest.approx(highs[1])
+    lasso = pp.fit(rows, "y ~ a + x", penalty=pp.Penalty([1, 0.1, 0.01]))
+    assert plotted(layer(lasso.plot.path(), 1), "y") == pytest.approx(lasso.path()["cv_deviance"])
+
+
 def test_dots_and_limits(fit):
     for chart, table, value in (
         (fit.plot.coefficients(), fit.tidy(exponentiate=True)[1:], "estimate"),

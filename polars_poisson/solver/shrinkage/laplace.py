@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from polars_poisson.core.arrays import Array, even_slices
-from polars_poisson.core.blocks import Block
+from polars_poisson.core.blocks import Block, Resident
 from polars_poisson.core.parallel import fold
+from polars_poisson.solver.linalg import symmetric
 from polars_poisson.solver.newton import Point, Precision, maximise
 from polars_poisson.solver.objective import Objective, Ridge
 from polars_poisson.solver.products import Form
@@ -29,6 +30,8 @@ _DIFFERENCE = 1e-5
 # Variances that are off by less than this share need no more passes.
 _HESSIAN_ERROR = 5e-4
 _LEAST_DEVIANCE = 1e-200
+# With this much weight behind every column, the determinant moves so little that a sample will do.
+_RICH_WEIGHT = 1_000
 
 
 class Evaluation(NamedTuple):
@@ -90,8 +93,15 @@ def _hessian_sums(
 
 
 class Laplace:
-    def __init__(self, system: ShrunkSystem, family: "Family", shrinking: Shrinking) -> None:
+    def __init__(
+        self,
+        system: ShrunkSystem,
+        family: "Family",
+        shrinking: Shrinking,
+        sample: Resident | None = None,
+    ) -> None:
         self.system, self.family, self.shrinking = system, family, shrinking
+        self.sample = sample
         self.places = [np.searchsorted(system.slots, term.places) for term in shrinking.terms]
         self.columns = np.arange(len(system.predictor.free))
         self.unshrunk = self.columns[self.ridge(np.zeros(len(self.places)))[self.columns] == 0]
@@ -148,7 +158,15 @@ class Laplace:
             return np.r_[found.links.transposed(halves), found.totals * halves], 0.0
         spread, rows = self._spread(curvature)
         kernel = partial(_determinant_sums, self.family_at(logs), spread, self._at(curvature))
+        if self.sample and self._is_rich(curvature):
+            slopes, by_theta = self.sample.reduce(kernel, rows)
+            stride = self.shrinking.n_cells / self.sample.length
+            return slopes * stride, by_theta * stride
         return self.system.source.reduce(kernel, rows)
+
+    def _is_rich(self, curvature: Curvature) -> bool:
+        weights = curvature.information.diagonal / np.square(np.asarray(self.system.extents))
+        return not self.system.n_levels and bool(weights.min() > _RICH_WEIGHT)
 
     def _evaluated(self, point: Point, logs: Array) -> Evaluation:
         """At the end of the point's step, which must be short."""
@@ -248,4 +266,4 @@ class Laplace:
 
         hessian = tangents.T @ (system.matrix(tables) + np.diag(ridge[self.columns])) @ tangents
         hessian += fold(of_levels, even_slices(system.n_levels, TABLE_ENTRIES // len(self.outer)))
-        return np.asarray(hessian + hessian.T) / 2
+        return symmetric(hessian)

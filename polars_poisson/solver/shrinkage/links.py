@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from polars_poisson.core.arrays import Array, Scatter, floats, look_up, scaled
+from polars_poisson.core.arrays import Array, Scatter, even_slices, floats, look_up, scaled
+from polars_poisson.core.parallel import WORKERS, fold
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.products import Products
 
 # A factor with more cells than this meets each level in few of them.
 _DENSE_CELLS = 16
+_FEW_LEVELS = 2_000  # These are not worth sharing between cores.
 # The entries of a table of levels by columns that is made at one time.
 TABLE_ENTRIES = 2_000_000
 Levels = slice | Array
@@ -69,6 +71,18 @@ class Links:
         return self.sparse.T.tocsr()
 
     def gram(self, by_level: Array) -> Array:
+        parts = zip(self._shares, even_slices(len(by_level), self._share_rows), strict=True)
+        return fold(lambda part: part[0]._gram(by_level[part[1]]), list(parts))
+
+    @property
+    def _share_rows(self) -> int:
+        return max(-(-len(self.dense) // WORKERS), _FEW_LEVELS)
+
+    @cached_property
+    def _shares(self) -> list["Links"]:
+        return list(map(self.of, even_slices(len(self.dense), self._share_rows)))
+
+    def _gram(self, by_level: Array) -> Array:
         weighted, gram = self.scaled(by_level), np.zeros((self.width, self.width))
         if self.sparse is not None:
             gram = (self._by_column @ weighted.sparse).toarray()

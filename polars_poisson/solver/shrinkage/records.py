@@ -26,6 +26,7 @@ class Shrinking(NamedTuple):
     terms: list[ShrunkTerm]
     is_reml: bool
     nobs: float
+    n_cells: int
     within_cells: float
 
 

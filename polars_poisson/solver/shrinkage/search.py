@@ -20,7 +20,9 @@ from polars_poisson.solver.shrinkage.system import ShrunkSystem
 from polars_poisson.solver.solution import Solution
 
 # The last step is still taken, so the answers are far closer than these.
-_OF_CHEAP, _OF_COSTLY, _COSTLY_WORK = 1e-6, 1e-4, 100_000
+_OF_CHEAP, _OF_COSTLY, _COSTLY_WORK = 1e-7, 3e-4, 100_000
+# A change in the height of a variance, or of a curve, counts as this change in a predictor.
+_OF_VARIANCE, _OF_CURVE = 0.3, 0.03
 _START_ROUNDS, _START_CHANGE = 12, 0.02
 # The most that a step moves a height, and the curvature that keeps a flat one still.
 _LONGEST_STEP, _DAMPING = 2.0, 1e-7
@@ -100,7 +102,10 @@ class _Search:
         step = self._step(position, gradient, self._hessian(position, gradient, rough))
         self.last = position, gradient, at
         assert laplace.system.extents is not None
-        extents = np.r_[laplace.system.extents[laplace.outer], np.ones(len(logs))]
+        reach = [_OF_VARIANCE if own.is_random else _OF_CURVE for own in laplace.shrinking.terms]
+        extents = np.r_[
+            laplace.system.extents[laplace.outer], reach, np.ones(len(logs) - len(reach))
+        ]
         decrement = abs(gradient @ step)
         # In its own standard errors, a step along a flat direction is no change.
         change = min((np.abs(step) * extents).max(), np.sqrt(decrement))
@@ -153,7 +158,7 @@ def solve_shrunk(problem: Problem, columns: Array) -> Solution:
         pilot = Laplace(ShrunkSystem(sample, predictor), problem.family, shrinking)
         if problem.family.has_likelihood:
             position, logs, _ = _alternated(pilot, position, logs, theta, problem.mean)
-    laplace = Laplace(system, problem.family, shrinking)
+    laplace = Laplace(system, problem.family, shrinking, sample)
     position, logs, scales = _alternated(laplace, position, logs, theta, problem.mean)
     is_cheap = isinstance(source, Resident) and source.length + layout.width**2 / 4 < _COSTLY_WORK
     tolerance = _OF_CHEAP if is_cheap else _OF_COSTLY
