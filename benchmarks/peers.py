@@ -176,6 +176,7 @@ def glmnet(work, strengths):
     numbers = " + ".join(f"I(scale({x}) * sqrt(nrow(d) / (nrow(d) - 1)))" for x in work.numerics)
     setup = (
         f"factors <- c({', '.join(map(repr, work.factors))}); library(glmnet); "
+        "d[factors] <- lapply(d[factors], factor); "
         f"x <- sparse.model.matrix(~ {numbers} + {' + '.join(work.factors)}, d, "
         "contrasts.arg = lapply(d[factors], contrasts, contrasts = FALSE))[, -1]"
     )

@@ -143,7 +143,7 @@ class Resident:
         if stride < 4:
             return None
         thin = join_blocks([block.take(thinned(len(block), stride)) for block in self.blocks])
-        return Resident([self.finish(thin)])
+        return Resident([thin], self.finish)
 
     def sorted_by(self, factor: int) -> "Resident":
         block = join_blocks(self.blocks)

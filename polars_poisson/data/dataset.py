@@ -271,7 +271,11 @@ def prepare(
     check_levels(spec, levels, found.totals.nobs)
     bases = {item.variable: item.basis for item in known.learnt} if known else {}
     if not known:
-        bases = {**learn_smooths(spec.formula.variables, over_batches, budget)}
+        bases = {
+            **learn_smooths(
+                spec.formula.variables, over_batches, budget, is_held=bool(pile.batches)
+            )
+        }
     encoding, totals = learn(
         spec, levels, lambda own: bases.get(own) or learn_basis(own, over_batches)
     )

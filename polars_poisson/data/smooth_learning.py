@@ -8,7 +8,7 @@ import numpy as np
 
 from polars_poisson.core.arrays import Array, floats
 from polars_poisson.core.errors import DataError
-from polars_poisson.core.parallel import fold
+from polars_poisson.core.parallel import each, fold
 from polars_poisson.data.basis_learning import Fold
 from polars_poisson.data.reader import Batch
 from polars_poisson.formula.bases import Smooth
@@ -29,7 +29,8 @@ class _Lowest:
     def values(self) -> Array:
         if len(self.runs) == 1:
             return self.runs[0][: self.most]
-        return np.unique(np.concatenate(self.runs))[: self.most]
+        merged = np.sort(np.concatenate(self.runs), kind="stable")  # Which merges runs.
+        return np.asarray(merged[np.diff(merged, prepend=-np.inf) > 0][: self.most])
 
     def __add__(self, other: "_Lowest") -> "_Lowest":
         both = _Lowest(self.runs + other.runs, self.most)
@@ -88,13 +89,13 @@ def _totals(bases: dict[Variable, Smooth], batch: Batch) -> tuple[Array, ...]:
 
 
 def learn_smooths(
-    variables: Sequence[Variable], over_batches: Fold, budget: float
+    variables: Sequence[Variable], over_batches: Fold, budget: float, *, is_held: bool
 ) -> dict[Variable, Smooth]:
     most = int(np.clip(budget / _BYTES_PER_VALUE, _FEWEST_KEPT, 2**40))
+    smooths = [own for own in variables if own.kind == "s"]
+    knots = each(lambda own: _knots(own, over_batches, most), smooths, parallel=is_held)
     bases = {
-        own: Smooth.on(_knots(own, over_batches, most), is_cyclic=own.period is not None)
-        for own in variables
-        if own.kind == "s"
+        v: Smooth.on(k, is_cyclic=v.period is not None) for v, k in zip(smooths, knots, strict=True)
     }
     if not bases:
         return {}

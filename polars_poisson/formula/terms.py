@@ -194,7 +194,8 @@ class _Algebra:
 
     def part(self, node: Node, absorbed: Node | None) -> Part:
         self.intercept, self.mentioned = True, {}
-        masks = sorted(self.expand(node, adding=True), key=int.bit_count)
+        masks = self.expand(node, adding=True)
+        masks.sort(key=lambda mask: 1 if mask in self.shrunk else mask.bit_count())
         terms = [tuple(i for i in self.mentioned if mask >> i & 1) for mask in masks]
         shrunk = tuple(k for k, mask in enumerate(masks) if mask in self.shrunk)
         if absorbed is None:

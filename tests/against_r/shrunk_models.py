@@ -44,7 +44,7 @@ def simulated(rng, family):
 
 
 def for_mgcv(formula):
-    formula = re.sub(r"s\((.*?), period=12\)", r"S(\1, bs='cc')", formula)
+    formula = re.sub(r"s\(([^)]*), period=12\)", r"S(\1, bs='cc')", formula)
     formula = re.sub(r"s\((.*?)\)", r"s(\1, bs='cr')", formula).replace("S(", "s(")
     return re.sub(r"\(1 \| (\w+)\)", r"s(\1, bs='re')", formula)
 

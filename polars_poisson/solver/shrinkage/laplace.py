@@ -107,6 +107,8 @@ class Laplace:
         self.unshrunk = self.columns[self.ridge(np.zeros(len(self.places)))[self.columns] == 0]
         self.outer = self.unshrunk[: 0 if shrinking.is_reml else None]
         self.inner = np.setdiff1d(self.columns, self.outer)
+        # With one factor, a Poisson criterion depends on the rows only through each level's sums.
+        system.may_shift = family.sums_suffice and system.n_levels > 0 and not len(self.inner)
 
     def ridge(self, logs: Array) -> Array:
         ridge = np.zeros(len(self.system.slots))
@@ -153,7 +155,7 @@ class Laplace:
 
     def _determinant_slopes(self, curvature: Curvature, logs: Array) -> tuple[Array, float]:
         """Of log |H| / 2, by the coefficients and by log theta."""
-        if self.family.sums_suffice and not len(self.inner):  # A weight is then its own slope.
+        if self.system.may_shift:  # A weight is then its own slope.
             halves, found = curvature.noise / 2, curvature.information
             return np.r_[found.links.transposed(halves), found.totals * halves], 0.0
         spread, rows = self._spread(curvature)

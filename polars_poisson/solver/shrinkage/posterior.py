@@ -46,9 +46,13 @@ def _with_uncertain_arguments(
     return information, LevelCovariance(regression, curvature.noise, joint[width:])
 
 
-def posterior(laplace: Laplace, at: Evaluation, mode: Array, logs: Array, value: float) -> Solution:
+def posterior(
+    laplace: Laplace, at: Evaluation, mode: Array, logs: Array, value: float, tolerance: float
+) -> Solution:
     """`mode` and `logs` are a short step from `at`. A log at its boundary is infinite."""
     system, shrinking, found = laplace.system, laplace.shrinking, at.curvature.information
+    if found.drift > tolerance:
+        found = system.summed(laplace.family.observed(), found.position)
     inside, terms, mode = np.flatnonzero(np.isfinite(logs)), len(laplace.places), mode.copy()
     for places, log in zip(laplace.places, logs, strict=False):
         mode[places] *= np.isfinite(log)

@@ -1,6 +1,7 @@
 """The search for the precisions of smooths and random factors, above the one Newton loop."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +21,9 @@ from polars_poisson.solver.shrinkage.system import ShrunkSystem
 from polars_poisson.solver.solution import Solution
 
 # The last step is still taken, so the answers are far closer than these.
-_OF_CHEAP, _OF_COSTLY, _COSTLY_WORK = 1e-7, 3e-4, 100_000
+_OF_CHEAP, _OF_COSTLY, _COSTLY_WORK = 1e-7, 1e-3, 100_000
 # A change in the height of a variance, or of a curve, counts as this change in a predictor.
-_OF_VARIANCE, _OF_CURVE = 0.3, 0.03
+_OF_VARIANCE, _OF_CURVE = 0.5, 0.1
 _START_ROUNDS, _START_CHANGE = 12, 0.02
 # The most that a step moves a height, and the curvature that keeps a flat one still.
 _LONGEST_STEP, _DAMPING = 2.0, 1e-7
@@ -123,20 +124,28 @@ class _Search:
 
 
 def _alternated(
-    laplace: Laplace, position: Array, logs: Array | None, theta: float, mean: float
+    laplace: Laplace,
+    position: Array,
+    logs: Array | None,
+    theta: float,
+    mean: float,
+    tolerance: float,
+    rounds: int = _START_ROUNDS,
 ) -> tuple[Array, Array, Scales]:
     """A start: a Newton step for all coefficients and a scan of the precisions take turns."""
     own = [np.log(min(theta, 1e4 * max(mean, 1)))] * laplace.family.extra_parameters
     family = laplace.family_at(np.array([0.0, *own])).observed()
-    for _ in range(_START_ROUNDS):
+    for _ in range(rounds):
         found = laplace.system.information(family, position)
         scales = Scales.of(laplace, found, mean)
         logs = np.r_[scales.logs[: len(laplace.places)], own] if logs is None else logs
+        logs = scanned(laplace, found, logs, scales)
         objective = laplace.objective(
-            logs := scanned(laplace, found, logs, scales), laplace.columns
+            logs, laplace.columns[: 0 if laplace.system.may_shift else None]
         )
-        if (point := objective(position)).change < _START_CHANGE:
-            return position + point.step, logs, scales
+        point = objective(position)
+        if point.change < _START_CHANGE or rounds == 1:
+            return position + point.step * (point.change > tolerance), logs, scales
         position = maximise(objective, position, _ONE_STEP, limit=2).position
     assert logs is not None
     return position, logs, scales
@@ -154,14 +163,18 @@ def solve_shrunk(problem: Problem, columns: Array) -> Solution:
     if system.n_levels and system.places.has_sparse and isinstance(source, Resident):
         system.source = source.sorted_by(layout.absorbed[0])
     position, logs = np.zeros(len(system.slots)), None
-    if sample and not system.n_levels:
-        pilot = Laplace(ShrunkSystem(sample, predictor), problem.family, shrinking)
-        if problem.family.has_likelihood:
-            position, logs, _ = _alternated(pilot, position, logs, theta, problem.mean)
-    laplace = Laplace(system, problem.family, shrinking, sample)
-    position, logs, scales = _alternated(laplace, position, logs, theta, problem.mean)
     is_cheap = isinstance(source, Resident) and source.length + layout.width**2 / 4 < _COSTLY_WORK
     tolerance = _OF_CHEAP if is_cheap else _OF_COSTLY
+    alternated = partial(_alternated, theta=theta, mean=problem.mean, tolerance=tolerance)
+    if sample and not system.n_levels:
+        quarter = source.sample(source.length // 4) if isinstance(source, Resident) else None
+        for rows, rounds in ((sample, _START_ROUNDS), (quarter, 1)):
+            if rows and (rows is sample or rows.length > 2 * sample.length):
+                share = shrinking._replace(nobs=rows.length, within_cells=0.0)
+                pilot = Laplace(ShrunkSystem(rows, predictor), problem.family, share)
+                position, logs, _ = alternated(pilot, position, logs, rounds=rounds)
+    laplace = Laplace(system, problem.family, shrinking, sample)
+    position, logs, scales = alternated(laplace, position, logs)
     if (best := _Search(laplace, scales, position, tolerance).run(logs)) is None:
         raise FitError(
             "The shrunk terms have no best fit from any start. "
@@ -172,5 +185,5 @@ def solve_shrunk(problem: Problem, columns: Array) -> Solution:
         if other and other.converged and (other.value < best.value - _TIE or not best.converged):
             best = other
     logs = np.where(best.heights > 0, scales.to_logs(best.heights), np.inf)
-    solution = posterior(laplace, best.at, best.mode, logs, best.value)
+    solution = posterior(laplace, best.at, best.mode, logs, best.value, tolerance)
     return replace(solution, converged=np.bool_(best.converged), iterations=best.iterations)

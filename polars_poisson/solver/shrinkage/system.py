@@ -19,6 +19,8 @@ from polars_poisson.solver.solution import Predictor
 
 # The share of each diagonal entry that is added if rounding has made a matrix indefinite.
 _JITTER = 1e-11
+# Sums that are scaled by more than this, in logs, lose digits.
+_LONGEST_SHIFT = 5.0
 
 
 class Tables(NamedTuple):
@@ -85,7 +87,10 @@ def _block_sums(
 
 @dataclass(frozen=True, eq=False)
 class Information:
-    """What the rows say at one position, without any penalty."""
+    """What the rows say at one position, without any penalty.
+
+    `drift` is how far the lead has been `shifted` since `matrix` and `pearson` were summed.
+    """
 
     position: Array
     loss: float
@@ -95,7 +100,26 @@ class Information:
     links: Links
     totals: Array
     theta: ThetaSums | None
+    drift: float = 0.0
     _reduced: dict[float, Array] = field(default_factory=dict)
+
+    def shifted(self, position: Array) -> "Information":
+        """For Poisson rows, where only the lead has moved: that scales each level's sums."""
+        move = (position - self.position)[len(self.matrix) :]
+        rises = self.totals * np.expm1(move)
+        events = self.score[len(self.matrix) :] + self.totals
+        between = np.divide(np.expm1(move), self.totals, np.zeros(len(move)), where=self.totals > 0)
+        return Information(
+            position=position,
+            loss=self.loss + 2 * (rises - events * move).sum(),
+            pearson=self.pearson,
+            score=self.score - np.r_[self.links.transposed(np.expm1(move)), rises],
+            matrix=self.matrix + self.links.gram(between),
+            links=self.links.scaled(np.exp(move)),
+            totals=self.totals + rises,
+            theta=None,
+            drift=np.abs(move).max(),
+        )
 
     @property
     def diagonal(self) -> Array:
@@ -194,6 +218,7 @@ class ShrunkSystem:
         self.places = Places.of(design, predictor.free if self.n_levels else self.inner[:0])
         # Each block makes tables over all levels.
         self.block_rows = max(design.block_rows, 2 * self.n_levels)
+        self.may_shift = False
         self.extents: Array | None = None
         self._last: tuple[object, Information] | None = None
 
@@ -209,10 +234,17 @@ class ShrunkSystem:
         return matrix if len(matrix) == len(free) else matrix[np.ix_(free, free)]
 
     def information(self, family: RowModel, position: Array) -> Information:
-        last = self._last
-        if last and last[0] == family and np.array_equal(last[1].position, position):
-            return last[1]
-        self._last = last = None
+        if self._last and self._last[0] == family:
+            last, width = self._last[1], len(self.predictor.free)
+            if np.array_equal(last.position, position):
+                return last
+            is_near = np.abs(position - last.position).max() < _LONGEST_SHIFT
+            if self.may_shift and is_near and (last.position == position)[:width].all():
+                return last.shifted(position)
+        return self.summed(family, position)
+
+    def summed(self, family: RowModel, position: Array) -> Information:
+        self._last = None
         parts = family, self.predictor, self.places, self.move(position), self.extents is None
         sums = self.source.reduce(partial(_block_sums, *parts), self.block_rows)
         if sums.extents:
