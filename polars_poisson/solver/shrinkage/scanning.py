@@ -18,6 +18,8 @@ _NO_VARIANCE = 1e-7
 _GRID = np.arange(0, 45, 0.5)
 # Past the first many coefficients their correlations are ignored, and past the second some rows.
 _CORRELATED, _SCANNED = 200, 2_000
+# Far from the mode the weights are not constant, and would ask for any variance.
+_WIDEST_START = 4.0
 _NO_SHARE, _TIE = 1e-12, 1e-8
 # A dip that is within this loss of the lowest may be lower still in the true criterion.
 _RIVAL_LOSS = 6.0
@@ -104,6 +106,8 @@ def scanned(laplace: Laplace, found: Information, logs: Array, scales: Scales) -
     for k in range(len(laplace.places)):
         line = _Line.of(laplace, found, logs, scales, k)
         logs[k] = line.scales.to_logs(np.array(line.lowest()))
+        if laplace.shrinking.terms[k].is_random and laplace.family.has_likelihood:
+            logs[k] = max(logs[k], -np.log(_WIDEST_START))
     return logs
 
 

@@ -134,7 +134,7 @@ def _alternated(
 ) -> tuple[Array, Array, Scales]:
     """A start: a Newton step for all coefficients and a scan of the precisions take turns."""
     own = [np.log(min(theta, 1e4 * max(mean, 1)))] * laplace.family.extra_parameters
-    family = laplace.family_at(np.array([0.0, *own])).observed()
+    family = laplace.family_at(np.array([0.0, *own]))  # Expected curvature is the steadier.
     for _ in range(rounds):
         found = laplace.system.information(family, position)
         scales = Scales.of(laplace, found, mean)
@@ -143,7 +143,7 @@ def _alternated(
         objective = laplace.objective(
             logs, laplace.columns[: 0 if laplace.system.may_shift else None]
         )
-        point = objective(position)
+        point = (objective := replace(objective, family=family))(position)
         if point.change < _START_CHANGE or rounds == 1:
             return position + point.step * (point.change > tolerance), logs, scales
         position = maximise(objective, position, _ONE_STEP, limit=2).position
