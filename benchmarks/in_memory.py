@@ -131,6 +131,19 @@ def lasso(**options):
     )
 
 
+def survey(**options):
+    work = workloads.make("survey", **options)
+    yield race(
+        "survey",
+        work,
+        peers.svy,
+        peers.r_survey,
+        values=lambda model: model.tidy()["std_error"][1 : 1 + len(work.numerics)],
+        tolerance=1e-6,
+        survey=pp.Survey("w", "stratum", "psu"),
+    )
+
+
 def _family(family, name, seed, scale, shape):
     """Shrunk, so that the peers finish."""
     work, rng = (
@@ -234,6 +247,7 @@ CASES = {
     "smooth": smooth,
     **{name: partial(_random, name) for name in ("random", "crossed")},
     "lasso": lasso,
+    "survey": survey,
     "inference": inference,
     "spline": spline,
     "report": report,

@@ -185,3 +185,21 @@ def glmnet(work, strengths):
         f"lambda = c({', '.join(map(repr, strengths))}), foldid = d$fold + 1)"
     )
     return r("cv.glmnet, sparse", work.data, call, "m$cvm", setup=setup)
+
+
+def svy(work):
+    import svy
+
+    design = svy.Design(stratum="stratum", psu="psu", wgt="w")
+    terms = [*work.numerics, *map(svy.Cat, work.factors)]
+    data = work.data.with_columns(psu=pl.col("stratum") * 4 + pl.col("psu"))
+    seconds, fit = median_time(
+        lambda: svy.Sample(data, design).glm.fit("y", x=terms, family="poisson"), least=2
+    )
+    return "svy", seconds, [own.se for own in fit.coefs[1 : 1 + len(work.numerics)]]
+
+
+def r_survey(work):
+    design = "survey::svydesign(~psu, strata = ~stratum, weights = ~w, data = d, nest = TRUE)"
+    call = f"survey::svyglm({work.formula}, {design}, family = quasipoisson())"
+    return r("R's survey", work.data, call, f"survey::SE(m)[1 + 1:{len(work.numerics)}]")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import scipy
 
 import polars_poisson as pp
 
@@ -93,9 +94,22 @@ def admissions(hospitals=40):
     )
 
 
+def crashes(months=144):
+    """A season, a slow fall, noise that lingers, and a law that cuts crashes by 20% in 2019."""
+    rng, month = np.random.default_rng(4), np.arange(months)
+    noise = scipy.signal.lfilter([0.07], [1, -0.6], rng.normal(size=months))
+    eta = 6.5 - 0.002 * month + 0.15 * np.cos(np.pi * month / 6) + np.log(0.8) * (month >= 84)
+    dates = pl.date_range(pl.date(2012, 1, 1), pl.date(2023, 12, 1), "1mo", eager=True)
+    days = dates.dt.days_in_month().to_numpy()
+    return pl.DataFrame(
+        {"month": dates, "days": days, "crashes": rng.poisson(np.exp(eta + noise) * days / 30)}
+    )
+
+
 if __name__ == "__main__":
     cohort().write_parquet(DATA / "cohort.parquet")
     policies().write_parquet(DATA / "policies.parquet")
     admissions().write_parquet(DATA / "admissions.parquet")
+    crashes().write_csv(DATA / "crashes.csv")
     for year in (2023, 2024, 2025):
         claims(year).write_parquet(DATA / f"claims/year={year}/policies.parquet", mkdir=True)

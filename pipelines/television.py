@@ -12,7 +12,8 @@ import polars_poisson as pp
 
 if len(sys.argv) < 2:
     sys.exit(__doc__)
-survey = pp.read(sys.argv[1], used=["tvhours", "sex"]).drop_nulls(["tvhours", "sex"]).collect()
+everyone = pp.read(sys.argv[1], used=["tvhours", "sex"]).collect()
+survey = everyone.drop_nulls(["tvhours", "sex"])
 
 five = pl.DataFrame({"k": [5]}).select(exactly=pp.pmf("k", 3.5), more=pp.sf("k", 3.5))
 moments = survey.poisson.describe("tvhours")
@@ -23,6 +24,12 @@ fits = {family: survey.poisson.fit("tvhours ~ sex", family=family) for family in
 robust = fits["poisson"].with_vcov("HC3")
 ranking = pp.compare(**fits).select("model", "log_lik", "aic", "delta_aic")
 print(five, moments, shapes, fits["poisson"], robust, ranking, sep="\n\n")
+
+# The models above describe the sample. For the population, keep every row and give the design.
+if {"wtssps", "vstrat", "vpsu"} <= set(everyone.columns):
+    design = pp.Survey("wtssps", strata="vstrat", psu="vpsu")
+    population = everyone.poisson.fit("tvhours ~ sex", survey=design)
+    print(everyone.poisson.describe("tvhours", by="sex", survey=design), population, sep="\n\n")
 
 for folder in map(Path, sys.argv[2:3]):
     folder.mkdir(parents=True, exist_ok=True)

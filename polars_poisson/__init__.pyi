@@ -15,6 +15,8 @@ from .core.errors import PoissonWarning as PoissonWarning
 from .core.errors import UsageError as UsageError
 from .data.penalty import Penalty as Penalty
 from .data.schema import schema as schema
+from .data.survey import Survey as Survey
+from .inference.covariance.autocorrelated import HAC as HAC
 from .io.inputs import read as read
 from .jobs.running import run_job as run_job
 from .tables.distributions import compare_distributions as compare_distributions

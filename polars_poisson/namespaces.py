@@ -62,7 +62,16 @@ class Tables(_Namespace):
     """Contingency tables and person-time."""
 
     module = "polars_poisson.xtab"
-    verbs = ("to_cells", "table", "expected", "test", "odds_ratios", "loglinear", "person_time")
+    verbs = (
+        "to_cells",
+        "table",
+        "shares",
+        "expected",
+        "test",
+        "odds_ratios",
+        "loglinear",
+        "person_time",
+    )
 
     @property
     def plot(self) -> TablePlots:

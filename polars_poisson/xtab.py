@@ -5,5 +5,15 @@ from polars_poisson.tables.independence import test
 from polars_poisson.tables.loglinear import loglinear
 from polars_poisson.tables.odds import odds_ratios
 from polars_poisson.tables.person_time import person_time
+from polars_poisson.tables.shares import shares
 
-__all__ = ["expected", "loglinear", "odds_ratios", "person_time", "table", "test", "to_cells"]
+__all__ = [
+    "expected",
+    "loglinear",
+    "odds_ratios",
+    "person_time",
+    "shares",
+    "table",
+    "test",
+    "to_cells",
+]

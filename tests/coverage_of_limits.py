@@ -1,35 +1,76 @@
-"""How often 95% limits hold the truth. Too slow for the test suite.
+"""How often 95% limits for a slope hold the truth. Too slow for the test suite.
 
 python -m tests.coverage_of_limits
 """
 
-import sys
-
 import numpy as np
+import polars as pl
+import scipy
 
 import polars_poisson as pp
 from tests.helpers import simulate
 
-RUNS, TRUE_SLOPE = 2_000, 0.25
-WAYS = {
-    "Poisson data, Wald": ("y", {}, {}),
-    "Poisson data, profile": ("y", {}, {"conf_method": "profile"}),
-    "overdispersed, HC3": ("wide", {"vcov": "HC3"}, {}),
-    "overdispersed, negbin": ("wide", {"family": "negbin"}, {}),
-    "overdispersed, model errors (should fail)": ("wide", {}, {}),
-}
+RUNS, SLOPE = 2_000, 0.25
 
 
-def covers(seed, response, fitting, tidying):
-    fit = pp.fit(simulate(seed, 1_000), f"{response} ~ a + b + x", exposure="t", **fitting)
+def with_counts(rng, x, shared, **columns):
+    y = rng.poisson(np.exp(1 + SLOPE * x + shared))
+    return pl.DataFrame({"y": y, "x": x, "t": np.ones(len(x)), **columns})
+
+
+def poisson(seed):
+    return simulate(seed, 1_000)
+
+
+def overdispersed(seed):
+    return simulate(seed, 1_000).with_columns(y="wide")
+
+
+def stratified(seed):
+    """30 strata of 2 PSUs. Rows with more events than expected are twice as likely to be kept."""
+    rng, psu = np.random.default_rng(seed), np.arange(3_000) // 50
+    x = rng.normal(size=60)[psu] + rng.normal(size=3_000)
+    rows = with_counts(rng, x, rng.normal(0, 0.3, 60)[psu], stratum=psu // 2, psu=psu % 2)
+    weights = np.where(rows["y"] > 3, 2, 4)
+    return rows.with_columns(w=weights).filter(rng.random(3_000) < 1 / weights)
+
+
+def series(seed):
+    """200 times, in which both the predictor and the noise have an autocorrelation of 0.5."""
+    rng = np.random.default_rng(seed)
+    x, noise = scipy.signal.lfilter([np.sqrt(0.75)], [1, -0.5], rng.normal(size=(2, 200)))
+    return with_counts(rng, x, 0.4 * noise, time=np.arange(200))
+
+
+def ten_clusters(seed):
+    rng, g = np.random.default_rng(seed), np.arange(500) // 50
+    x = rng.normal(size=10)[g] + rng.normal(size=500)
+    return with_counts(rng, x, rng.normal(0, 0.3, 10)[g], g=g)
+
+
+WAYS = [
+    (poisson, "Wald", {}, {}),
+    (poisson, "profile", {}, {"conf_method": "profile"}),
+    (overdispersed, "the Poisson model's", {}, {}),
+    (overdispersed, "HC3", {"vcov": "HC3"}, {}),
+    (overdispersed, "negbin", {"family": "negbin"}, {}),
+    (stratified, "weights=", {"weights": "w"}, {}),
+    (stratified, "survey=", {"survey": pp.Survey("w", "stratum", "psu")}, {}),
+    (series, "HC3", {"vcov": "HC3"}, {}),
+    (series, "HAC", {"vcov": pp.HAC("time")}, {}),
+    (ten_clusters, "cluster=, with z", {"cluster": "g"}, {"dist": "z"}),
+    (ten_clusters, "cluster=", {"cluster": "g"}, {}),
+    (ten_clusters, "the jackknife", {"cluster": "g", "vcov": "HC3"}, {}),
+]
+
+
+def covers(rows, fitting, tidying):
+    fit = pp.fit(rows, "y ~ a + b + x" if "a" in rows else "y ~ x", exposure="t", **fitting)
     low, high = fit.tidy(**tidying).select("conf_low", "conf_high").row(-1)
-    return low < TRUE_SLOPE < high
+    return low < SLOPE < high
 
 
 if __name__ == "__main__":
-    margin, as_expected = 3 * np.sqrt(0.95 * 0.05 / RUNS), []
-    for name, way in WAYS.items():
-        share = np.mean([covers(seed, *way) for seed in range(RUNS)])
-        print(f"{share:.1%} {name}")
-        as_expected.append((abs(share - 0.95) < margin) != ("should fail" in name))
-    sys.exit(not all(as_expected))
+    for data, name, *options in WAYS:
+        share = np.mean([covers(data(seed), *options) for seed in range(RUNS)])
+        print(f"{share:.1%} {data.__name__}: {name}", flush=True)

@@ -129,6 +129,13 @@ def test_television(monkeypatch, tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == 5
 
 
+@needs_reference
+def test_television_with_its_design(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["", str(REFERENCE / "extended/data/gss2024_design.parquet")])
+    own = script("television")
+    assert own["population"].tidy()["std_error"][1] > own["robust"].tidy()["std_error"][1]
+
+
 def test_the_simulated_examples_recover_their_truth():
     low, high = script("cohort")["ratios"].select("conf_low", "conf_high").row(0)
     assert low < 2 < high
@@ -137,6 +144,8 @@ def test_the_simulated_examples_recover_their_truth():
     assert deviances["random"] < deviances["lasso"] < deviances["curves"]
     low, high = script("hospitals")["unlike"].variances().select("conf_low", "conf_high").row(0)
     assert low < 0.2 < high
+    low, high = script("law")["effect"].select("conf_low", "conf_high").row(0)
+    assert low < 0.8 < high < 1
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,12 @@ from polars_poisson.core.errors import FitError, listing, warn
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.keys import find_groups
+from polars_poisson.data.measures import Measure
 from polars_poisson.data.spec import NO_RATE
 from polars_poisson.data.stacks import FitData
 from polars_poisson.inference import adequacy, margins, shrunk, wald
 from polars_poisson.inference.covariance import vcov_named
+from polars_poisson.inference.covariance.autocorrelated import HAC
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.term_tests import term_tests
 from polars_poisson.io.inputs import Data
@@ -28,6 +30,7 @@ from polars_poisson.io.writing import written
 from polars_poisson.model import diagnostics, fitting, holdout, rows, summary
 from polars_poisson.model import tidy as frames
 from polars_poisson.model.advice import advice, error_ratios
+from polars_poisson.model.autocorrelation import autocorrelation
 from polars_poisson.model.model import Model
 from polars_poisson.model.queries import Scoring
 from polars_poisson.model.requests import Prediction
@@ -152,7 +155,7 @@ class Fit(Generic[Rows_co]):
         """A row for each strength of the penalty, strongest first, with its cross-validation."""
         return self._of_each(shrunk.path)
 
-    def with_vcov(self, vcov: str = "model", cluster: Names = None) -> Self:
+    def with_vcov(self, vcov: str | HAC = "model", cluster: Names = None) -> Self:
         """The same fit with other standard errors. Nothing is refitted."""
         kind = vcov_named(vcov, as_names(cluster), self.model.spec.family)
         return type(self)(fitting.with_vcov(self.model, kind))
@@ -179,6 +182,14 @@ class Fit(Generic[Rows_co]):
     def dispersion_test(self) -> pl.DataFrame:
         """A one-sided test of a Poisson fit for a variance above the mean."""
         return self._of_each_with_rows(adequacy.dispersion_test)
+
+    def autocorrelation(self, time: Measure, lags: int | None = None) -> pl.DataFrame:
+        """Of the Pearson residuals at each lag, with Ljung and Box's test up to that lag.
+
+        In a panel they are those of each time's total. `bound` is the size that independent
+        residuals pass one time in twenty.
+        """
+        return autocorrelation(self._scorer, time, lags)
 
     def contrast(
         self, weights: Mapping[str, float], exponentiate: bool = False, *, conf_level: float = 0.95

@@ -11,12 +11,12 @@ from polars_poisson.api.fit import Fit, GroupedFit, as_fit
 from polars_poisson.core.columns import Names
 from polars_poisson.data.contract import Contract, UserSchema
 from polars_poisson.data.first_pass import MEMORY_BUDGET
+from polars_poisson.data.measures import Measure
 from polars_poisson.data.penalty import Penalty
 from polars_poisson.data.sources import InMemory, open_input
-from polars_poisson.data.spec import (
-    Measure,
-    Reference,
-)
+from polars_poisson.data.spec import Reference
+from polars_poisson.data.survey import Survey
+from polars_poisson.inference.covariance.autocorrelated import HAC
 from polars_poisson.io.inputs import Data
 from polars_poisson.io.storage import FilePath, StorageOptions
 from polars_poisson.io.table import Table
@@ -32,7 +32,8 @@ class _Options(TypedDict, total=False):
     family: str
     zero: str | None
     penalty: Penalty | None
-    vcov: str
+    survey: Survey | None
+    vcov: str | HAC
     cluster: Names
     reference: Reference
     levels: Mapping[str, Sequence[object]] | None
@@ -74,7 +75,8 @@ def fit(
     family: str = "poisson",
     zero: str | None = None,
     penalty: Penalty | None = None,
-    vcov: str = "model",
+    survey: Survey | None = None,
+    vcov: str | HAC = "model",
     cluster: Names = None,
     reference: Reference = None,
     levels: Mapping[str, Sequence[object]] | None = None,
@@ -105,8 +107,11 @@ def fit(
         For `family="zip"`, the formula of the structural zeros. The default is `"~ 1"`.
     penalty
         A `Penalty`, for the lasso, the ridge or between.
+    survey
+        A `Survey`, whose design gives the weights and the errors.
     vcov, cluster
-        Robust errors, or the columns to cluster them on. `"a:b"` is the combination of two.
+        `"HC0"` to `"HC3"` or a `HAC`, and the columns to cluster on. `"a:b"` is the combination of
+        two. `"HC3"` with clusters is the jackknife.
     reference
         `{"trt": "placebo"}` moves that level to the front. `"largest"` takes each factor's level
         with most exposure.
@@ -139,6 +144,7 @@ def fit(
         family,
         zero,
         penalty,
+        survey,
         vcov,
         cluster,
         reference,

@@ -14,7 +14,7 @@ Names = str | Sequence[str] | None
 _TEXT = "component term variable level versus factor status family vcov message test model method"
 _WHOLE = (
     "nobs n_dropped n_separated n_cells n_clusters rank df df_residual df_null iterations k bin "
-    "levels n_nonzero"
+    "levels n_nonzero lag n_pairs"
 )
 # Every output column that is not listed here holds Float64.
 DTYPES: dict[str, type[pl.DataType]] = {
@@ -27,7 +27,8 @@ GLANCE = (
     *("nobs", "n_dropped", "n_separated", "n_cells", "rank", "df_residual", "df_null"),
     *("deviance", "null_deviance", "pearson_chi2", "dispersion", "scale", "scaled_deviance"),
     *("log_lik", "log_lik_kernel", "aic", "bic", "theta", "theta_std_error"),
-    *("converged", "iterations", "family", "vcov", "n_clusters", "edf", "message"),
+    *("converged", "iterations", "family", "vcov", "n_clusters"),
+    *("df_errors", "edf", "message"),
 )
 AUGMENT = (
     *("fitted", "fitted_rate", "resid_pearson", "resid_deviance"),

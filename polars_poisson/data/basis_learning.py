@@ -37,7 +37,7 @@ def _range(key: str, enough: int, batch: Batch) -> tuple[_Range, float]:
     some = np.unique(x[:2_000])
     some = some if len(some) >= enough else np.unique(x)
     ends = _Range(float(x.min()), float(x.max()), frozenset(some[:enough].tolist()))
-    return ends, float(batch.block.multiplicity.sum())
+    return ends, _rows(batch)
 
 
 def learn_basis(variable: Variable, fold: Fold) -> Basis:
@@ -50,8 +50,29 @@ def learn_basis(variable: Variable, fold: Fold) -> Basis:
         )
     if variable.kind != "ns":
         return _polynomial(variable, nobs, fold)
+    low, high = variable.boundary or (ends.low, ends.high)
+    if ends.low < low or ends.high > high:  # As in R, the rows beyond it place no knots.
+        fold = partial(_within, fold, key, low, high)
+        if not (nobs := fold(_rows)):
+            raise DataError(f"{variable.name} has no value of {key} within its boundary.")
     quantiles = partial(_quantiles, key, nobs=nobs, fold=fold)
-    return _spline(variable, np.array(ends.low), np.array(ends.high), quantiles)
+    return _spline(variable, np.array(low), np.array(high), quantiles)
+
+
+def _rows(batch: Batch) -> float:
+    return float(batch.block.multiplicity.sum())
+
+
+def _on_rows_within(
+    key: str, low: float, high: float, kernel: Callable[[Batch], Any], batch: Batch
+) -> Any:
+    return kernel(
+        batch.take(np.flatnonzero((batch.number(key) >= low) & (batch.number(key) <= high)))
+    )
+
+
+def _within(fold: Fold, key: str, low: float, high: float, kernel: Callable[[Batch], Any]) -> Any:
+    return fold(partial(_on_rows_within, key, low, high, kernel))
 
 
 def learn_stacked_basis(variable: Variable, batch: Batch) -> Basis:

@@ -79,7 +79,7 @@ def _sums_by_key(sizes: Sequence[int], exact: bool, block: Block) -> tuple[Array
     return tuple(map(scatter, [block.multiplicity] if exact else cell_sums(block).values()))
 
 
-def _dense_ids(codes: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, int]:
+def dense_ids(codes: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, int]:
     """Number the combinations that occur, where there are too many possible ones for a table."""
     ids, size = codes[0], sizes[0]
     for code, levels in zip(codes[1:], sizes[1:], strict=True):
@@ -99,7 +99,7 @@ def to_cells(batch: Batch, exact: bool) -> Batch:
     codes = [*block.codes, *(factor.codes for factor in coded)]
     sizes = [*map(len, batch.levels.values()), *(len(factor.values) for factor in coded)]
     tabled = math.prod(sizes) <= max(len(block) // 2, 4_096)
-    ids, size = (None, math.prod(sizes)) if tabled else _dense_ids(codes, sizes)
+    ids, size = (None, math.prod(sizes)) if tabled else dense_ids(codes, sizes)
     keyed = replace(block, codes=tuple(codes) if ids is None else (ids,), values=())
     kernel = partial(_sums_by_key, sizes if tabled else [size], exact)
     sums = fold(kernel, keyed.split(max(2 * BLOCK_ROWS, 2 * size)))

@@ -17,17 +17,19 @@ from polars_poisson.core.levels import sorted_levels
 from polars_poisson.data import rules
 from polars_poisson.data.contract import Contract
 from polars_poisson.data.keys import find_groups, group_ids
+from polars_poisson.data.measures import (
+    Measure,
+    computed_type,
+    measure_columns,
+    measure_expr,
+    measure_name,
+)
 from polars_poisson.data.sources import Partitions, collect, schema_of
-from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
 from polars_poisson.formula.compiler import require_numbers
 from polars_poisson.io.table import Frame
 
 MAX_CELLS = 20_000_000
-_BAD, _BROKEN = "<bad>", "<broken>"
-
-
-def computed_type(values: pl.Expr, schema: pl.Schema) -> pl.DataType:
-    return schema_of(with_computed(pl.LazyFrame(schema=schema), {_BAD: values}))[_BAD]
+_BAD, _BROKEN, _ONLY = "<bad>", "<broken>", "<only>"
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,9 @@ class Tally:
         return [*self.keys, *self.derived]
 
     def _rows(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        return rows if self.only is None else rows.filter(self.only)
+        if self.only is None:
+            return rows
+        return with_computed(rows, {_ONLY: self.only}).filter(_ONLY).drop(_ONLY)
 
     def _grouped(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         values = {

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import polars as pl
 
 from polars_poisson.core.arrays import Array, even_slices, thinned
@@ -15,10 +16,12 @@ from polars_poisson.core.group_axis import refuse
 from polars_poisson.core.levels import labels
 from polars_poisson.core.parallel import fold, listed, single_threaded_blas
 from polars_poisson.data.basis_learning import learn_basis
+from polars_poisson.data.cells import dense_ids
 from polars_poisson.data.encoder import encode, resident, with_curves
 from polars_poisson.data.factors import join_factors
 from polars_poisson.data.first_pass import FirstPass, first_pass
 from polars_poisson.data.learning import check_levels, check_width, learn
+from polars_poisson.data.measures import Measure, measure_columns
 from polars_poisson.data.reader import Batch, Reader, needed_columns
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.smooth_learning import learn_smooths
@@ -27,6 +30,7 @@ from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals, Totals, imprint, level_totals, same_imprint
 from polars_poisson.formula.centring import centred, uncentred
 from polars_poisson.formula.encoding import Encoding, Learnt
+from polars_poisson.formula.syntax import quote
 from polars_poisson.formula.terms import Variable, factor_of
 
 T = TypeVar("T")
@@ -52,6 +56,34 @@ def _over_blocks(encoding: Encoding, kernel: Callable[[Block], T], rows: int, ba
 
 def _sampled(encoding: Encoding, stride: int, batch: Batch) -> list[Block]:
     return [with_curves(encoding, encode(encoding, batch.take(thinned(len(batch.block), stride))))]
+
+
+class Keyed(NamedTuple):
+    """Rows whose last code is their place among the distinct `keys`."""
+
+    rows: Resident
+    keys: pl.DataFrame
+
+
+def _with_keys(
+    encoding: Encoding, names: Sequence[str], kernel: Callable[[Keyed], T], batch: Batch
+) -> T:
+    block, factors = encode(encoding, batch), [batch.factor(quote(name)) for name in names]
+    ids, keys = np.zeros(len(block), np.uint8), pl.DataFrame({"<whole sample>": [0]})
+    if factors:
+        ids, count = dense_ids([own.codes for own in factors], [len(own.values) for own in factors])
+        members = np.full(count, -1)
+        members[ids] = np.arange(len(ids))
+        if not (is_used := members >= 0).all():
+            ids, members = (is_used.cumsum() - 1).take(ids), members[is_used]
+        keys = pl.DataFrame(
+            [
+                f.values.gather(f.codes[members]).alias(n)
+                for f, n in zip(factors, names, strict=True)
+            ]
+        )
+    rows = Resident([replace(block, codes=(*block.codes, ids))], partial(with_curves, encoding))
+    return kernel(Keyed(rows, keys))
 
 
 def _last_levels(keys: Sequence[str], batch: Batch) -> tuple[LevelTotals, ...]:
@@ -225,6 +257,18 @@ class Dataset:
             return Streamed(passes, encoding)
         return resident(encoding, passes.fold(listed))
 
+    def over_keys(self, keys: Sequence[Measure], kernel: Callable[[Keyed], T]) -> T:
+        """One pass, in which the kernel gets each batch's rows with their keys."""
+        derived = {f"<key {k}>": key for k, key in enumerate(keys) if isinstance(key, pl.Expr)}
+        names = [key if isinstance(key, str) else f"<key {k}>" for k, key in enumerate(keys)]
+        require_columns(measure_columns(*keys), self.schema)
+        passes = replace(
+            self.passes,
+            spec=replace(self.spec, derived=derived),
+            extra=tuple(map(factor_of, names)),
+        )
+        return passes.fold(partial(_with_keys, self.encoding, names, kernel))
+
     def keyed(self, names: Sequence[str]) -> tuple[Source, list[int]]:
         """The observations with these columns as their last codes, and how many codes each has."""
         require_columns(names, self.passes.input.schema)
@@ -258,7 +302,8 @@ def prepare(
     found = found or first_pass(source, [spec], budget)[0]
     pile = found.pile
     assert pile is not None
-    passes = Passes(source, spec, replace(found, pile=None))
+    spec = found.sampled(spec)
+    passes = Passes(source, spec, replace(found, pile=None, units=None))
 
     def over_batches(kernel: Callable[[Batch], Any]) -> Any:
         parts = [

@@ -14,8 +14,10 @@ from polars_poisson.core.errors import DataError, printable
 from polars_poisson.core.parallel import fold, merge, merge_all
 from polars_poisson.data.cells import as_cells, to_cells, would_shrink
 from polars_poisson.data.contract import Contract
+from polars_poisson.data.keyed_sums import KeyedSums
 from polars_poisson.data.reader import Batch, Reader, join_batches
 from polars_poisson.data.rules import Failures
+from polars_poisson.data.sampling import Sampling, count_units
 from polars_poisson.data.sources import InMemory, Input, Partitions, Selection
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import Ends, LevelTotals, Totals, imprint, level_totals, row_totals
@@ -73,6 +75,15 @@ class FirstPass:
     imprint: Array | None = None
     row_bytes: int = 0
     pile: Pile | None = field(default=None, repr=False)
+    units: KeyedSums | None = field(default=None, repr=False)
+
+    def sampled(self, spec: Spec) -> Spec:
+        """With what the rows say of its design. A group's is that of the whole sample."""
+        if not (spec.survey and self.units):
+            return spec
+        units, sums = self.units.summed()
+        sampling = Sampling.of(spec.survey, units, sums[:, 0])
+        return replace(spec, sampling=sampling, mean_weight=sums[:, 2].sum() / sums[:, 1].sum())
 
     @property
     def totals(self) -> Totals:
@@ -95,9 +106,14 @@ Kernel = Callable[[pl.DataFrame], FirstPass]
 def _first_pass_batch(
     reader: Reader, spec: Spec, empty: Pile | None, may_change: bool, frame: pl.DataFrame
 ) -> FirstPass:
+    units = None
+    if spec.survey and not spec.sampling:
+        failures, units = count_units(spec.survey, frame)
+        if failures:
+            return FirstPass(frame.height, Counter(), failures)
     batch, _, dropped, failures = reading = reader(frame)
     if batch is None:
-        return FirstPass(frame.height, dropped, failures)
+        return FirstPass(frame.height, dropped, failures, units=units)
     block = batch.block
     sums = fold(partial(row_totals, spec.family.whole_counts), block.split(2 * BLOCK_ROWS))
     # One full batch of a scan is likely to be followed by many more.
@@ -108,7 +124,7 @@ def _first_pass_batch(
     shape = len(batch.levels), len(batch.numbers)
     mark = imprint(batch, *shape, reading.key_sums(spec, frame)) if may_change else None
     return FirstPass(
-        frame.height, dropped, failures, Ends.of(block), sums, mark, block.nbytes, pile
+        frame.height, dropped, failures, Ends.of(block), sums, mark, block.nbytes, pile, units
     )
 
 
@@ -123,9 +139,11 @@ def _sums_only(kernel: Kernel, frame: pl.DataFrame) -> FirstPass:
 
 
 def _first_pass_each(
-    kernels: Sequence[Kernel], contract: Contract | None, frame: pl.DataFrame
+    kernels: Sequence[tuple[Kernel, dict[str, str]]], contract: Contract | None, frame: pl.DataFrame
 ) -> tuple[Failures, tuple[FirstPass, ...]]:
-    return contract.failures(frame) if contract else Failures(), tuple(k(frame) for k in kernels)
+    """Each kernel comes with the names under which it expects its computed columns."""
+    found = tuple(kernel(frame.rename(names) if names else frame) for kernel, names in kernels)
+    return contract.failures(frame) if contract else Failures(), found
 
 
 def _concluded(found: FirstPass) -> FirstPass:
@@ -156,11 +174,14 @@ def first_pass(
         kernels.append(partial(_sums_only, kernel) if isinstance(source, Partitions) else kernel)
     names = dict.fromkeys(name for reader in readers for name in reader.selection.names)
     names |= dict.fromkeys(contract.names if contract else ())
-    selection = Selection(
-        tuple(names),
-        {name: e for reader in readers for name, e in reader.selection.computed.items()},
-    )
-    broken, found = source.fold(selection, partial(_first_pass_each, kernels, contract))
+    computed: dict[str, pl.Expr] = {}
+    renames = []
+    for k, reader in enumerate(readers):
+        own = {f"{name}{k}": name for name in reader.selection.computed}
+        computed |= {unique: reader.selection.computed[name] for unique, name in own.items()}
+        renames.append(own)
+    each = partial(_first_pass_each, list(zip(kernels, renames, strict=True)), contract)
+    broken, found = source.fold(Selection(tuple(names), computed), each)
     if contract:
         broken += contract.whole_failures(source.frame.lazy())
     return [_concluded(replace(own, failures=own.failures + broken)) for own in found]

@@ -16,13 +16,17 @@ from polars_poisson.core.levels import is_text, label_expr, labels
 from polars_poisson.core.parallel import each
 from polars_poisson.data import rules
 from polars_poisson.data.factors import Factor, factorize, join_factors
+from polars_poisson.data.measures import measure_columns, measure_name
 from polars_poisson.data.sources import Selection
-from polars_poisson.data.spec import Spec, measure_columns, measure_name
-from polars_poisson.formula.compiler import Compiler, Schema, require_numbers
+from polars_poisson.data.spec import Spec
+from polars_poisson.data.survey import SUBSET
+from polars_poisson.formula.compiler import Compiler, Schema, is_date, require_numbers
 from polars_poisson.formula.syntax import Node
 from polars_poisson.io.faults import reading
 
 EVERY_ROLE = ("y", "offset", "exposure", "weights", "freq", "required")
+# A design says which rows are fitted, and nothing of new ones.
+FITTED_ROLES = (*EVERY_ROLE, "survey")
 _COMPUTED = "<polars_poisson {}>"
 
 
@@ -63,7 +67,7 @@ class Reading(NamedTuple):
     def key_sums(self, spec: Spec, frame: pl.DataFrame) -> list[float]:
         """Ties each cluster and group column, which no block holds, to the counts."""
         assert self.batch is not None
-        columns = (unnamed(frame.get_column(name)) for name in (*spec.required, *spec.by))
+        columns = (unnamed(frame.get_column(name)) for name in spec.keys)
         hashes = ((labels(s) if is_text(s.dtype) else s).hash().to_numpy() for s in columns)
         rows = slice(None) if self.kept is None else self.kept
         return [total(hashed[rows] / 2.0**64, self.batch.block.y + 1.0) for hashed in hashes]
@@ -76,7 +80,7 @@ class _Column(NamedTuple):
     origins: tuple[str, ...] = ()
 
 
-def selection(spec: Spec, roles: Collection[str] = EVERY_ROLE) -> Selection:
+def selection(spec: Spec, roles: Collection[str] = FITTED_ROLES) -> Selection:
     formula = spec.formula
     nodes = [variable.source for variable in formula.variables]
     nodes += [formula.response] * ("y" in roles) + [*formula.offsets] * ("offset" in roles)
@@ -85,19 +89,21 @@ def selection(spec: Spec, roles: Collection[str] = EVERY_ROLE) -> Selection:
     names = [name.value for node in nodes for name in node.names()]
     names += (spec.required + spec.by) * ("required" in roles)
     computed = {_COMPUTED.format(r): m for r, m in measures.items() if isinstance(m, pl.Expr)}
+    if spec.survey and "survey" in roles:
+        names, computed = [*names, *spec.survey.keys], computed | dict(spec.surveyed)
     stored = (name for name in names if name not in spec.derived)
     return Selection(tuple(dict.fromkeys(stored)), {**computed, **spec.derived})
 
 
-def needed_columns(spec: Spec, roles: Collection[str] = EVERY_ROLE) -> list[str]:
-    measures = (measure for role, measure in spec.measures.items() if role in roles)
-    return [*selection(spec, roles).names, *measure_columns(*measures, *spec.derived.values())]
+def needed_columns(spec: Spec, roles: Collection[str] = FITTED_ROLES) -> list[str]:
+    chosen = selection(spec, roles)
+    return [*chosen.names, *measure_columns(*chosen.computed.values())]
 
 
 class Reader:
     """Reads batches of one schema for a spec. Only the given `roles` are read, beside variables."""
 
-    def __init__(self, spec: Spec, schema: Schema, roles: Collection[str] = EVERY_ROLE) -> None:
+    def __init__(self, spec: Spec, schema: Schema, roles: Collection[str] = FITTED_ROLES) -> None:
         self.selection, formula = selection(spec, roles), spec.formula
         self.schema = (
             {**schema, **dict.fromkeys(spec.derived, pl.Int64())} if spec.derived else schema
@@ -129,6 +135,8 @@ class Reader:
                 )
         for name in spec.required if "required" in roles else ():
             self.columns[f"c{len(self.columns)}"] = _Column(name, name)
+        if SUBSET in self.selection.computed:
+            self.columns["subset"] = _Column("subset", SUBSET)
 
     def _add(
         self,
@@ -142,7 +150,9 @@ class Reader:
         source: str | pl.Expr = node.value
         if node.kind == "name":
             dtype = compiler.dtype(node)
-            if not coded:
+            if not coded and limits == (rules.FINITE,) and is_date(dtype):
+                source = compiler.number(node)
+            elif not coded:
                 require_numbers(node.value, dtype)
         elif coded and set(node.operators) == {":"}:
             sides = (label_expr(*compiler.factor(arg)) for arg in node.args)
@@ -183,7 +193,7 @@ class Reader:
 
     def reasons_to_drop(self, columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
         """Which rows go, by cause. Each row is counted under its first cause."""
-        reasons = {}
+        reasons = {"no part in the subset": ~columns["subset"]} if "subset" in columns else {}
         for role in ("weights", "freq"):
             if role in columns and _reaches_zero(columns[role]):
                 reasons[f"zero {role}"] = (columns[role] == 0).fill_null(False)

@@ -82,7 +82,10 @@ COUNT = (
         "For any other non-negative response, use family='quasipoisson'."
     ),
 )
-FREQUENCY = (*AMOUNT, whole("freq counts identical rows, which a survey weight does not."))
+FREQUENCY = (
+    *AMOUNT,
+    whole("freq counts identical rows, which a survey weight does not: pass survey=."),
+)
 EXPOSURE = (
     *AMOUNT,
     Rule(

@@ -13,9 +13,10 @@ from polars_poisson.core.errors import PoissonError
 from polars_poisson.data import rules
 from polars_poisson.data.contract import breach
 from polars_poisson.data.dataset import check_events, prepare
+from polars_poisson.data.measures import Measure, measure_columns
 from polars_poisson.data.reader import Reader, needed_columns
 from polars_poisson.data.sources import InMemory
-from polars_poisson.data.spec import Measure, Spec, formula_columns, make_spec, measure_columns
+from polars_poisson.data.spec import Spec, formula_columns, make_spec
 from polars_poisson.families import family_named
 from polars_poisson.formula.compiler import holds_numbers, require_numbers
 from polars_poisson.formula.syntax import Node, parse_formula
@@ -139,7 +140,9 @@ def schema(
 
     spec_for = partial(make_spec, formula, family=family, measures=measures, zero=zero)
     response = [node.value for node in parse_formula(formula)[0].names()]
-    limits = {name: [*rules.OFFSET] for name in formula_columns(formula, zero) if name != "."}
+    limits = {
+        name: [*rules.OFFSET] for name in formula_columns(formula, zero) if name not in (".", "pi")
+    }
     for names, own in (
         (response, rules.COUNT if whole_counts else rules.AMOUNT),
         (measure_columns(exposure), rules.EXPOSURE),

@@ -6,17 +6,19 @@ from typing import Any
 
 import polars as pl
 
-from polars_poisson.core.columns import column, require_columns
+from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import FormulaError, UsageError, suggestion
 from polars_poisson.core.levels import label
+from polars_poisson.data.measures import Measure, measure_columns
 from polars_poisson.data.penalty import Penalty
+from polars_poisson.data.sampling import Sampling
+from polars_poisson.data.survey import Survey
 from polars_poisson.families import FAMILIES, family_named
 from polars_poisson.families.base import Family
 from polars_poisson.formula.from_polars import as_arithmetic
 from polars_poisson.formula.syntax import Node, parse_expression, parse_formula
 from polars_poisson.formula.terms import Formula, Variable, read_formula
 
-Measure = str | pl.Expr
 # In a spec, a measure is a piece of formula wherever it can be, so that it can be saved.
 ModelMeasure = Node | pl.Expr
 Reference = Mapping[str, Any] | str | None
@@ -28,37 +30,12 @@ NO_RATE = (
 )
 
 
-def measure_columns(*measures: Measure | Node | None) -> list[str]:
-    for measure in measures:
-        if not isinstance(measure, str | pl.Expr | Node | None):
-            raise UsageError(
-                f"Expected a column name or a Polars expression, not {type(measure).__name__}. "
-                "For a constant, use pl.lit(...)."
-            )
-        if isinstance(measure, pl.Expr) and measure.meta.has_multiple_outputs():
-            raise UsageError(f"An expression must give one column, and {measure} may give several.")
-    return [name for measure in measures if measure is not None for name in _roots(measure)]
-
-
-def _roots(measure: Measure | Node) -> list[str]:
-    if isinstance(measure, Node):
-        return [name.value for name in measure.names()]
-    return [measure] if isinstance(measure, str) else measure.meta.root_names()
-
-
-def measure_name(measure: Measure | Node) -> str:
-    constant = measure.text if isinstance(measure, Node) else measure
-    return ", ".join(dict.fromkeys(_roots(measure))) or str(constant)
-
-
 def _for_model(measure: Measure, schema: pl.Schema) -> ModelMeasure:
     if isinstance(measure, str):
         return Node("name", measure)
-    return as_arithmetic(measure, schema) or measure
-
-
-def measure_expr(measure: Measure) -> pl.Expr:
-    return column(measure) if isinstance(measure, str) else measure
+    # A formula reads a date as years, and Polars does not.
+    has_dates = any(schema[name].is_temporal() for name in measure.meta.root_names())
+    return measure if has_dates else as_arithmetic(measure, schema) or measure
 
 
 def cluster_columns(ways: Sequence[str], known: Collection[str] = ()) -> tuple[str, ...]:
@@ -68,7 +45,7 @@ def cluster_columns(ways: Sequence[str], known: Collection[str] = ()) -> tuple[s
 
 
 def formula_columns(formula: str, zero: str | None = None) -> list[str]:
-    """The names in a formula, before any data is seen. They may include `.`."""
+    """The names in a formula, before any data is seen. They may include `.` and `pi`."""
     nodes = [*parse_formula(formula), *([parse_expression(zero)] if zero else [])]
     return list(dict.fromkeys(name.value for node in nodes for name in node.names()))
 
@@ -88,7 +65,16 @@ class Spec:
     by: tuple[str, ...] = ()
     left_out: str = ""  # What the files held beside the table.
     penalty: Penalty | None = None
+    survey: Survey | None = None
+    surveyed: Mapping[str, pl.Expr] = field(default_factory=dict)  # The design's own columns.
+    sampling: Sampling | None = None
+    mean_weight: float = 1.0  # Of a survey, whose statistics are given for weights that average 1.
     derived: Mapping[str, pl.Expr] = field(default_factory=dict)  # Columns for variables to read.
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The columns of clusters, groups, strata and PSUs."""
+        return *self.required, *self.by, *(self.survey.keys if self.survey else ())
 
     @property
     def is_shrunk(self) -> bool:
@@ -164,6 +150,7 @@ def make_spec(
     is_table: bool = False,
     left_out: str = "",
     penalty: Penalty | None = None,
+    survey: Survey | None = None,
 ) -> Spec:
     kind = family_named(family)
     check_zero(kind, zero)
@@ -176,6 +163,8 @@ def make_spec(
     given = {role: measure for role, measure in measures.items() if measure is not None}
     required = cluster_columns(required, schema)
     reserved = [*measure_columns(*given.values()), *required, *by]
+    if survey:  # The columns of a subset may well be terms too.
+        reserved += [*survey.keys, *measure_columns(survey.fpc)]
     require_columns(reserved, schema)
     named = {**(levels or {}), **(reference if isinstance(reference, Mapping) else {})}
     zero = zero or "~ 1" if "zero" in kind.parts else None
@@ -209,4 +198,18 @@ def make_spec(
         first = {key: label(v) for name, v in (reference or {}).items() for key in keys(name)}
     order = {key: list(map(label, v)) for name, v in (levels or {}).items() for key in keys(name)}
     own = {role: _for_model(measure, schema) for role, measure in given.items()}
-    return Spec(parsed, kind, own, zero, required, first, order, is_table, by, left_out, penalty)
+    return Spec(
+        parsed,
+        kind,
+        own,
+        zero,
+        required,
+        first,
+        order,
+        is_table,
+        by,
+        left_out,
+        penalty,
+        survey,
+        survey.computed(schema) if survey else {},
+    )

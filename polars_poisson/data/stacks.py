@@ -42,8 +42,9 @@ def can_stack(spec: Spec) -> bool:
     expressions = (own for own in spec.measures.values() if isinstance(own, pl.Expr))
     is_by_row = all(own.meta.is_row_separable() for own in expressions)
     has_own_reference = LARGEST in spec.reference.values()
-    is_special = has_own_reference or spec.formula.parts[0].absorbed or spec.is_shrunk
-    return is_plain and is_by_row and not is_special
+    has_boundary = any(own.boundary for own in spec.formula.variables)
+    is_special = spec.formula.parts[0].absorbed or spec.is_shrunk or spec.survey or has_boundary
+    return is_plain and is_by_row and not (has_own_reference or is_special)
 
 
 @dataclass(frozen=True, eq=False)

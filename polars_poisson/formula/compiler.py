@@ -18,10 +18,11 @@ Schema = Mapping[str, pl.DataType]
 Typed = tuple[pl.Expr, pl.DataType]
 
 MAX_OPERANDS = 500
+_YEAR_MILLISECONDS = 365.25 * 86_400_000
 OFF_DIAGONAL = "(off diagonal)"
 WHOLE_TERM_FUNCTIONS = ("offset", "scale", "poly", "ns", "s", "score")
 
-_ELEMENTWISE = ("log", "log1p", "log10", "sqrt", "exp", "abs", "floor")
+_ELEMENTWISE = ("log", "log1p", "log10", "sqrt", "exp", "abs", "floor", "sin", "cos")
 _FUNCTIONS = (*_ELEMENTWISE, "I", "C", "factor", "clip", "cut", "diag", "symm")
 _REPLACEMENTS = {
     **dict.fromkeys(
@@ -131,6 +132,8 @@ class Compiler:
 
     def number(self, node: Node) -> pl.Expr:
         expr, dtype = self.typed(node)
+        if is_date(dtype):
+            return 1970 + expr.dt.epoch("ms") / _YEAR_MILLISECONDS
         require_numbers(node.text, dtype)
         return expr.cast(pl.Float64)
 
@@ -246,6 +249,10 @@ def _instead_of(function: str) -> str:
     if close := get_close_matches(name.casefold()[:50], known, n=1, cutoff=0.85):
         return f"Did you mean {close[0]!r}?"
     return f"Make the column first, with with_columns. Formulas have {', '.join(known)}."
+
+
+def is_date(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.Date | pl.Datetime)
 
 
 def holds_numbers(dtype: pl.DataType) -> bool:

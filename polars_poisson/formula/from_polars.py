@@ -21,6 +21,8 @@ _UNARY: dict[str, Callable[..., pl.Expr]] = {
     "exp({})": pl.Expr.exp,
     "log1p({})": pl.Expr.log1p,
     "sqrt({})": pl.Expr.sqrt,
+    "sin({})": pl.Expr.sin,
+    "cos({})": pl.Expr.cos,
     "floor({})": pl.Expr.floor,
 }
 _BINARY: dict[str, Callable[..., pl.Expr]] = {

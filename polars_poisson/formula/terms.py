@@ -1,5 +1,6 @@
 """R's algebra of model terms, and the variables that they are made of."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -15,6 +16,7 @@ from polars_poisson.formula.syntax import Node, parse_expression, parse_formula
 
 MAX_TERMS = 5_000
 MAX_DEGREE = 50
+_PI = repr(math.pi)
 _MAX_PAIRINGS, _MAX_KNOTS = 1_000_000, 500
 
 VariableKind = Literal["factor", "number", "score", "scale", "poly", "ns", "s"]
@@ -35,6 +37,7 @@ class Variable:
     knots: tuple[float, ...] | None = None
     period: float | None = None
     effect: Effect = "fixed"
+    boundary: tuple[float, ...] | None = None
 
     @property
     def reads_levels(self) -> bool:
@@ -131,7 +134,7 @@ def read_formula(
     reserved: Collection[str] = (),
 ) -> Formula:
     """Parse and expand a formula. `factors` are read as such; `.` leaves out `reserved`."""
-    response, right = parse_formula(text)
+    response, right = (_with_pi(side, schema) for side in parse_formula(text))
     Compiler(schema).number(response)
     if not list(response.names()):
         raise response.error("The response must name a column.")
@@ -140,8 +143,6 @@ def read_formula(
         if len(right.args) > 2:
             raise right.args[2].error("A formula has at most one '|'. Join factors with '+'.")
         right, absorbed = right.args
-        if right.text.endswith("+ 1") and len(right.args) > 1:
-            raise absorbed.error(f"A random intercept needs its brackets: (1 | {absorbed.text}).")
     apart = [response, *_offsets_in(right), *([absorbed] if absorbed else [])]
     taken = {*reserved, *(name.value for node in apart for name in node.names())}
     algebra = _Algebra(schema, factors, [name for name in schema if name not in taken])
@@ -149,14 +150,24 @@ def read_formula(
     offsets = tuple(algebra.offsets.values())
     if zero is not None:
         algebra.offsets = {}
-        parts.append(algebra.part(parse_expression(zero), None))
+        parts.append(algebra.part(_with_pi(parse_expression(zero), schema), None))
         for offset in algebra.offsets.values():
             raise offset.error("The zero part takes no offset.")
     variables, kept = _without_unused(list(algebra.variables), parts)
     for variable in variables:
         if variable.source == response:
             raise variable.source.error("The response cannot also be a predictor.")
+    variables = tuple(replace(own, name=own.name.replace(_PI, "pi")) for own in variables)
     return Formula(text, response, variables, kept, offsets)
+
+
+def _with_pi(node: Node, schema: Schema) -> Node:
+    """As a number, so that a column of that name in new data cannot take its place."""
+    if "pi" in schema or all(name.value != "pi" for name in node.names()):
+        return node
+    if node.kind == "name":
+        return replace(node, kind="number", value=_PI)
+    return replace(node, args=tuple(_with_pi(arg, schema) for arg in node.args))
 
 
 def _offsets_in(node: Node) -> list[Node]:
@@ -390,10 +401,11 @@ def _basis(node: Node) -> Variable:
     if node.value == "poly":
         found = arguments(node, "x", "degree")
         return Variable(node.text, "poly", found["x"], _whole(found["degree"], MAX_DEGREE))
-    found = arguments(node, "x", "df", "knots", optional=2)
+    found = arguments(node, "x", "df", "knots", "boundary", optional=3)
     if ("df" in found) == ("knots" in found):
         raise node.error("Write ns(x, df) or ns(x, knots=[...]).")
-    if "df" in found:
-        return Variable(node.text, "ns", found["x"], _whole(found["df"], MAX_DEGREE))
-    knots = increasing(found["knots"])
-    return Variable(node.text, "ns", found["x"], len(knots) + 1, knots)
+    knots, boundary = (increasing(found[n]) if n in found else None for n in ("knots", "boundary"))
+    if boundary and len(boundary) != 2:
+        raise found["boundary"].error("The boundary is two numbers, such as [0, 100].")
+    degree = len(knots) + 1 if knots else _whole(found["df"], MAX_DEGREE)
+    return Variable(node.text, "ns", found["x"], degree, knots, boundary=boundary)

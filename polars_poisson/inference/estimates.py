@@ -198,9 +198,29 @@ class Estimates:
     @property
     def degrees(self) -> PerGroup:
         """The degrees of freedom of the default reference distribution: infinite for z."""
-        if self.covariance.cluster_counts is not None:
-            return self.covariance.n_clusters - 1.0
+        if (own := self.covariance.degrees(self.solution.edf)) is not None:
+            return own
         return np.inf if self.spec.family.has_likelihood else self.statistics.df_residual
+
+    @property
+    def has_own_degrees(self) -> bool:
+        """Whether the errors, and not the family, set the degrees of freedom."""
+        return self.covariance.degrees(self.solution.edf) is not None
+
+    @cached_property
+    def reported(self) -> Statistics:
+        """Under a design there is no likelihood, and the weights count as averaging 1."""
+        found, unit = self.statistics, self.spec.mean_weight
+        if not self.covariance.vcov.is_design:
+            return found
+        scaled = "deviance", "null_deviance", "pearson_chi2", "dispersion"
+        unknown = "log_lik", "log_lik_kernel", "aic", "bic", "theta_std_error"
+        found = found._replace(**{name: getattr(found, name) / unit for name in scaled})
+        if self.spec.family.has_likelihood:
+            found = found._replace(scaled_deviance=found.deviance)
+        else:
+            found = found._replace(scale=found.scale / np.sqrt(unit))
+        return found._replace(**dict.fromkeys(unknown, np.float64(np.nan)))
 
     def alone(self, at: int) -> "Estimates":
         """One group of a stack, as the fit that it would have had by itself."""

@@ -114,9 +114,9 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
             "The fits are not on the same rows: "
             f"{small.name!r} does not fit the data of {large.name!r}."
         )
-    change = inner.statistics.deviance - outer.statistics.deviance
+    change = inner.reported.deviance - outer.reported.deviance
     if inner.spec.family.has_likelihood and outer.spec.family.has_likelihood:
-        change = 2 * (outer.statistics.log_lik - inner.statistics.log_lik)
+        change = 2 * (outer.reported.log_lik - inner.reported.log_lik)
     if test == "rao":
         wider = [
             replace(p, design=replace(p.design, layout=design_of(joint, len(parts) + k).layout))
@@ -195,7 +195,7 @@ def nested_tests(fits: Sequence[Candidate], test: str | None) -> pl.DataFrame:
     return output(
         model=[fit.name for fit in fits],
         df_residual=np.array([fit.estimates.statistics.df_residual for fit in fits]),
-        deviance=np.array([fit.estimates.statistics.deviance for fit in fits]),
+        deviance=np.array([fit.estimates.reported.deviance for fit in fits]),
         df=df,
         deviance_change=change,
         statistic=statistic,

@@ -143,6 +143,8 @@ def _limits(estimates: Estimates, problem: Problem, column: int, z: float) -> tu
 def check_profile(estimates: Estimates) -> None:
     if (family := estimates.spec.family).for_profile() is None:
         raise UsageError(f"conf_method='profile' is not supported with family={family.name!r}.")
+    if estimates.covariance.vcov.is_design:
+        raise UsageError("Profile limits need a likelihood, and a survey has none.")
     if estimates.spec.is_shrunk:
         raise UsageError("conf_method='profile' is not supported with s(), (1 | g) or penalty=.")
     if estimates.covariance.vcov.is_robust:

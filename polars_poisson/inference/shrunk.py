@@ -55,7 +55,7 @@ def smooths(estimates: Estimates) -> pl.DataFrame:
     ridge = _shrinkage(estimates, curves, "smooths. Write one as s(x)").ridge
     edf, statistic, df = np.array([_curve_test(estimates, ridge, curve) for curve in curves]).T
     p_value = scipy.special.chdtrc(df, statistic)
-    if np.isfinite(degrees := estimates.degrees):
+    if not np.isinf(degrees := estimates.degrees):
         statistic = statistic / df
         p_value = scipy.special.fdtrc(df, degrees, statistic)
     terms = [curve.name for curve in curves]

@@ -9,7 +9,7 @@ import polars as pl
 import scipy
 
 from polars_poisson.core.arrays import Array
-from polars_poisson.core.columns import flattened, output
+from polars_poisson.core.columns import flattened, output, output_series
 from polars_poisson.core.errors import FitError, UsageError, check_choice, listing
 from polars_poisson.core.group_axis import PerGroup, along_rows, leave_alone
 from polars_poisson.core.parallel import each
@@ -43,6 +43,8 @@ def choose_test(test: str | None, estimates: Estimates) -> str:
             "them. "
             "Judge it by path(), or by evaluate() on other rows."
         )
+    if estimates.covariance.vcov.is_design and test not in (None, "wald"):
+        raise FitError(f"A survey has no likelihood, so test={test!r} is not valid. Use 'wald'.")
     if estimates.spec.is_shrunk:
         check_choice("test", test or "wald", TESTS)
         if test not in (None, "wald") and (estimates.encoding.has_smooths or test != "lr"):
@@ -73,8 +75,9 @@ def tested(test: str, raw: Array, df: Array, largest: Estimates) -> tuple[Array,
             ratio = raw / df / along_rows(np.where(found.scale > 0, found.dispersion, np.nan))
             return ratio, scipy.special.fdtrc(df, along_rows(found.df_residual), ratio)
         statistic = raw if test == "wald" else raw / along_rows(found.scale) ** 2
-        if test == "wald" and largest.covariance.cluster_counts is not None:
-            return statistic, scipy.special.fdtrc(df, along_rows(largest.degrees), statistic / df)
+        if test == "wald" and largest.has_own_degrees:
+            p_value = scipy.special.fdtrc(df, along_rows(largest.degrees), statistic / df)
+            return statistic / df if largest.covariance.vcov.is_design else statistic, p_value
         return statistic, scipy.special.chdtrc(df, statistic)
 
 
@@ -192,11 +195,15 @@ def term_tests(
     numbers = {"df": df, "statistic": statistic, "p_value": p_value}
     names = pl.Series("test", [test] * df.size, pl.String)
     tests = flattened(labels.get_columns(), np.ones(df.shape, bool), numbers, names)
+    if estimates.covariance.vcov.is_design:
+        tests = tests.with_columns(
+            output_series("df_denominator", np.full(len(keys), estimates.degrees))
+        )
     if not encoding.has_smooths:
         return tests
     curves = smooths(estimates).select(
         "term", "statistic", "p_value", df="test_df", test=pl.lit("wald")
     )
-    if np.isfinite(estimates.degrees):  # Every statistic here is a chi-square.
+    if np.isfinite(estimates.degrees) and not estimates.covariance.vcov.is_design:  # Not as F.
         curves = curves.with_columns(pl.col("statistic") * pl.col("df"))
     return pl.concat([tests, curves], how="diagonal_relaxed")

@@ -42,6 +42,49 @@ Scheduler = Annotated[
 ]
 
 
+def _survey(
+    survey: Annotated[str | None, _text("Survey: the column of weights.", "COL")] = None,
+    strata: Annotated[list[str] | None, _text("Survey: the strata. Repeatable.", "COL")] = None,
+    psu: Annotated[
+        list[str] | None, _text("Survey: the sampling units. Repeatable.", "COL")
+    ] = None,
+    fpc: Annotated[
+        str | None, _text("Survey: each stratum's PSUs in the population.", "COL")
+    ] = None,
+    subset: Annotated[
+        str | None, _text("Survey: the subpopulation, such as 'age >= 65'.", "SQL")
+    ] = None,
+    lonely: Annotated[
+        str | None, _text("Survey: for a stratum of one PSU.", "adjust|certainty")
+    ] = None,
+) -> None:
+    """The options of a design."""
+
+
+def _penalty(
+    penalty: Annotated[
+        str | None, _text("A strength, several to cross-validate, or cv for the usual.", "S,S|cv")
+    ] = None,
+    l1_ratio: Annotated[float | None, _text("Penalty: 1 is the lasso, 0 the ridge.", "R")] = None,
+    folds: Annotated[
+        str | None, _text("Penalty: how many folds, or their column.", "N|COL")
+    ] = None,
+    exempt: Annotated[
+        list[str] | None, _text("Penalty: a term to leave free. Repeatable.", "TERM")
+    ] = None,
+) -> None:
+    """The options of a penalty."""
+
+
+def _hac(
+    hac: Annotated[
+        str | None, _text("Errors that allow for autocorrelation in this time.", "COL")
+    ] = None,
+    lags: Annotated[int | None, _text("HAC: the number of lags.", "N")] = None,
+) -> None:
+    """The options of HAC errors."""
+
+
 def _reading(
     separator: Annotated[
         str | None, _text("CSV: the separator, if it is not detected.", "CHAR")
@@ -72,23 +115,32 @@ def _reading(
     """The options of every command that reads a file."""
 
 
-def _reads_files(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the reading options to a command, which gets those that were given as `reading`."""
-    own, shared = inspect.signature(command), inspect.signature(_reading).parameters
+Command = Callable[..., None]
 
-    @wraps(command)
-    def with_options(**arguments: Any) -> None:
-        given = {name: value for name in shared if (value := arguments.pop(name)) not in (None, [])}
-        command(reading=given, **arguments)
 
-    parameters = [
-        p.replace(kind=p.KEYWORD_ONLY)
-        for p in (*own.parameters.values(), *shared.values())
-        if p.name != "reading"
-    ]
-    with_options.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {p.name: p.annotation for p in parameters}
-    return with_options
+def _with_options(group: Command) -> Callable[[Command], Command]:
+    """Add a group of options to a command, which gets those that were given under its name."""
+    name, shared = group.__name__.lstrip("_"), inspect.signature(group).parameters
+
+    def extended(command: Command) -> Command:
+        own = inspect.signature(command)
+
+        @wraps(command)
+        def with_options(**arguments: Any) -> None:
+            given = {
+                key: value for key in shared if (value := arguments.pop(key)) not in (None, [])
+            }
+            if given and name in shared and name not in given:
+                raise UsageError(f"--{min(given).replace('_', '-')} needs --{name}.")
+            command(**{name: given}, **arguments)
+
+        others = (p for p in own.parameters.values() if p.name != name)
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*others, *shared.values())]
+        with_options.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {p.name: p.annotation for p in parameters}
+        return with_options
+
+    return extended
 
 
 def _pairs(option: str, items: list[str] | None) -> dict[str, str]:
@@ -97,27 +149,16 @@ def _pairs(option: str, items: list[str] | None) -> dict[str, str]:
     return {name: value for name, _, value in (item.partition("=") for item in items or ())}
 
 
-def _penalty(strengths: str | None, **options: Any) -> object:
-    from polars_poisson.data.penalty import Penalty
-
-    given = {name: value for name, value in options.items() if value not in (None, [])}
-    if strengths is None:
-        if given:
-            raise UsageError(f"--{min(given).replace('_', '-')} needs --penalty.")
-        return None
-    if given.get("folds", "").isdecimal():
-        given["folds"] = int(given["folds"])
-    try:
-        numbers = [] if strengths == "cv" else list(map(float, strengths.split(",")))
-    except ValueError:
-        raise UsageError("--penalty takes a number, numbers between commas, or cv.") from None
-    return Penalty(numbers[0] if len(numbers) == 1 else numbers or None, **given)
-
-
 @app.command()
-@_reads_files
+@_with_options(_reading)
+@_with_options(_survey)
+@_with_options(_penalty)
+@_with_options(_hac)
 def fit(
     reading: dict[str, Any],
+    survey: dict[str, Any],
+    penalty: dict[str, Any],
+    hac: dict[str, Any],
     source: Source,
     formula: Annotated[
         str, Argument(metavar="FORMULA", help="As in R, such as 'claims ~ age * region'.")
@@ -130,16 +171,6 @@ def fit(
     ] = "poisson",
     zero: Annotated[
         str | None, _text("The zero part of a zip model, such as '~ age'.", "FORMULA")
-    ] = None,
-    penalty: Annotated[
-        str | None, _text("A strength, several to cross-validate, or cv for the usual.", "S,S|cv")
-    ] = None,
-    l1_ratio: Annotated[float | None, _text("Penalty: 1 is the lasso, 0 the ridge.", "R")] = None,
-    folds: Annotated[
-        str | None, _text("Penalty: how many folds, or their column.", "N|COL")
-    ] = None,
-    exempt: Annotated[
-        list[str] | None, _text("Penalty: a term to leave free. Repeatable.", "TERM")
     ] = None,
     vcov: Annotated[str, _text("model, or HC0 to HC3.", "KIND")] = "model",
     cluster: Annotated[
@@ -165,7 +196,7 @@ def fit(
     With --out, write tidy.parquet, glance.parquet and model.json, and any smooths, variances,
     random_effects or path.
     """
-    from polars_poisson.jobs.commands import fit_command
+    from polars_poisson.jobs.commands import fit_command, penalty_of, survey_of, vcov_of
 
     options: dict[str, Any] = {
         "exposure": exposure,
@@ -173,7 +204,6 @@ def fit(
         "freq": freq,
         "family": family,
         "zero": zero,
-        "vcov": vcov,
     }
     options |= {
         "cluster": cluster or (),
@@ -181,7 +211,11 @@ def fit(
         "reference": "largest" if reference == ["largest"] else _pairs("reference", reference),
         "levels": {name: order.split(",") for name, order in _pairs("levels", levels).items()},
     }
-    options["penalty"] = _penalty(penalty, l1_ratio=l1_ratio, folds=folds, exempt=exempt)
+    options |= {
+        "penalty": penalty_of(penalty),
+        "survey": survey_of(survey),
+        "vcov": vcov_of(vcov, hac),
+    }
     print(
         fit_command(
             source,
@@ -198,9 +232,11 @@ def fit(
 
 
 @app.command()
-@_reads_files
+@_with_options(_reading)
+@_with_options(_survey)
 def xtab(
     reading: dict[str, Any],
+    survey: dict[str, Any],
     source: Source,
     keys: Annotated[list[str], Argument(metavar="KEY...", help="The columns to count by.")],
     sum: Annotated[list[str] | None, _text("Also total this column. Repeatable.", "COL")] = None,
@@ -214,14 +250,15 @@ def xtab(
 
     With --out, write cells.parquet; for two keys, also table.parquet and test.parquet.
     """
-    from polars_poisson.jobs.commands import xtab_command
+    from polars_poisson.jobs.commands import survey_of, xtab_command
 
-    options = {"sum": sum or (), "freq": freq, "name": name, "complete": complete}
+    options: dict[str, Any] = {"sum": sum or (), "freq": freq, "name": name, "complete": complete}
+    options["survey"] = survey_of(survey)
     print(xtab_command(source, keys, options, reading, out=out, scheduler=scheduler))
 
 
 @app.command()
-@_reads_files
+@_with_options(_reading)
 def predict(
     reading: dict[str, Any],
     model: Annotated[str, Argument(metavar="MODEL", help="A model.json.")],

@@ -13,9 +13,12 @@ from polars_poisson.api.fit import as_fit
 from polars_poisson.api.fitting import fit, load
 from polars_poisson.core.errors import DataError, FitError, UsageError
 from polars_poisson.data.first_pass import MEMORY_BUDGET
+from polars_poisson.data.penalty import Penalty
 from polars_poisson.data.reader import needed_columns
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import collect
+from polars_poisson.data.survey import Survey
+from polars_poisson.inference.covariance.autocorrelated import HAC
 from polars_poisson.io.faults import from_extra
 from polars_poisson.io.faults import reading as reading_errors
 from polars_poisson.io.inputs import open_table
@@ -76,6 +79,30 @@ def _refuse_output_as_input(source: str, out: str) -> None:
         raise UsageError(f"{out!r} would become part of the input {source!r}. Write it elsewhere.")
 
 
+def penalty_of(given: Options) -> Penalty | None:
+    if not given:
+        return None
+    if given.get("folds", "").isdecimal():
+        given["folds"] = int(given["folds"])
+    try:
+        numbers = (
+            [] if (text := given.pop("penalty")) == "cv" else list(map(float, text.split(",")))
+        )
+    except ValueError:
+        raise UsageError("--penalty takes a number, numbers between commas, or cv.") from None
+    return Penalty(numbers[0] if len(numbers) == 1 else numbers or None, **given)
+
+
+def survey_of(given: Options) -> Survey | None:
+    return Survey(given.pop("survey"), **given) if given else None
+
+
+def vcov_of(kind: str, hac: Options) -> str | HAC:
+    if hac and kind != "model":
+        raise UsageError("Give --vcov or --hac, not both.")
+    return HAC(hac.pop("hac"), **hac) if hac else kind
+
+
 def fit_command(
     source: str,
     formula: str,
@@ -124,7 +151,8 @@ def xtab_command(
     out: str | None,
     scheduler: str | None,
 ) -> str:
-    data = open_table(source, [*keys, *options["sum"], *filter(None, [options["freq"]])], reading)
+    used, survey = [*keys, *options["sum"], *filter(None, [options["freq"]])], options["survey"]
+    data = open_table(source, used + (survey.columns() if survey else []), reading)
     with _executor(scheduler) as executor:
         cells = collect(crosstabs.to_cells(data, *keys, executor=executor, **options))
     frames, n = {"cells": cells}, options["name"]
@@ -133,7 +161,8 @@ def xtab_command(
         frames["table"] = crosstabs.table(cells, keys[0], keys[1], totals=True, freq=n)
         shown = [frame_text(frames["table"], f"{keys[0]} by {keys[1]}")]
         try:
-            frames["test"] = independence.test(cells, keys[0], keys[1], freq=n)
+            rows, how = (data, {"survey": survey}) if survey else (cells, {"freq": n})
+            frames["test"] = independence.test(rows, keys[0], keys[1], **how)
             shown.append(frame_text(frames["test"]))
         except DataError as error:
             shown.append(f"No test of independence: {error}")

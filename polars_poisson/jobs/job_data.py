@@ -145,7 +145,7 @@ def load(job: Job, folder: Path, storage_options: StorageOptions) -> JobData:
         collect(raw.frame.select(pl.len())).item() * len(names) * _BYTES_PER_VALUE
         <= job.memory_budget
     ):
-        require_columns([] if job.person_time else set(used) - {"."}, schema)
+        require_columns([] if job.person_time else set(used) - {".", "pi"}, schema)
         rows = collect(everything.select(map(column, names)))
     if collect(rows.head(1)).is_empty():
         raise DataError("There are no rows" + " after the filter" * bool(job.input.filter) + ".")

@@ -24,7 +24,9 @@ from polars_poisson.core.errors import PoissonError, UsageError, printable, sugg
 from polars_poisson.data.first_pass import MEMORY_BUDGET
 from polars_poisson.data.penalty import Penalty
 from polars_poisson.data.sql import parse_sql
+from polars_poisson.data.survey import Survey
 from polars_poisson.formula.syntax import parse_expression, parse_formula
+from polars_poisson.inference.covariance.autocorrelated import HAC
 from polars_poisson.io.options import MISSING, ReadOptions
 from polars_poisson.model.options import ModelOptions
 from polars_poisson.tables import distributions, rates, standardization
@@ -35,6 +37,7 @@ HOLDOUT_METRICS = ("observed", "expected", "ratio", "mean_deviance", "d2", "gini
 TABLE_KINDS: dict[str, Callable[..., Any]] = {
     "cells": xtab.to_cells,
     "table": xtab.table,
+    "shares": xtab.shares,
     "expected": xtab.expected,
     "test": xtab.test,
     "odds_ratios": xtab.odds_ratios,
@@ -142,6 +145,18 @@ class PersonTime(Section):
     closed: Literal["right", "left"] = "right"
 
 
+class SurveySection(Section):
+    weights: str
+    strata: Names = []
+    psu: Names = []
+    fpc: str | None = None
+    subset: Sql | None = None
+    lonely: Literal["raise", "adjust", "certainty"] = "raise"
+
+    def design(self) -> Survey:
+        return Survey(**self.given())
+
+
 class Table(Section):
     """The keys are the arguments of the function that `kind` names."""
 
@@ -158,6 +173,7 @@ class Table(Section):
     freq: str | None = None
     name: str | None = None
     standard: str | None = None
+    survey: SurveySection | None = None
     reference: Level | None = None
     complete: bool = True
     totals: bool = False
@@ -171,7 +187,8 @@ class Table(Section):
     @property
     def columns(self) -> list[str]:
         single = self.row, self.column, self.count, self.exposure, self.factor, self.freq
-        return [*self.keys, *self.sum, *self.by, *self.strata, *filter(None, single)]
+        design = self.survey.design().columns() if self.survey else []
+        return [*self.keys, *self.sum, *self.by, *self.strata, *filter(None, single), *design]
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -204,6 +221,11 @@ class PenaltySection(Section):
     exempt: Names = []
 
 
+class HacSection(Section):
+    time: str
+    lags: int | None = None
+
+
 class Model(Section):
     formula: Annotated[str, _parsed_by(parse_formula)]
     exposure: str | None = None
@@ -212,7 +234,8 @@ class Model(Section):
     family: str = "poisson"
     zero: Terms | None = None
     penalty: PenaltySection | None = None
-    vcov: str = "model"
+    survey: SurveySection | None = None
+    vcov: str | HacSection = "model"
     cluster: Names = []
     reference: dict[str, Level] | Literal["largest"] | None = None
     levels: dict[str, list[Level]] | None = None
@@ -230,7 +253,10 @@ class Model(Section):
 
     def options(self) -> ModelOptions:
         given = self.given(*ModelOptions.__dataclass_fields__)
-        return ModelOptions(**given | {"penalty": self.penalty and Penalty(**self.penalty.given())})
+        given["penalty"] = self.penalty and Penalty(**self.penalty.given())
+        given["survey"] = self.survey and self.survey.design()
+        given["vcov"] = self.vcov if isinstance(self.vcov, str) else HAC(**self.vcov.given())
+        return ModelOptions(**given)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -288,6 +314,8 @@ class Job(Section):
         ):
             _known(name, self.models, "model")
         for name, model in self.models.items():
+            if self.holdout and model.survey:
+                raise ValueError(f"A [holdout] would drop PSUs from the design of model {name!r}.")
             if self.holdout is None and (needing := set(model.thresholds) & set(HOLDOUT_METRICS)):
                 raise ValueError(
                     f"The threshold on {min(needing)!r} of model {name!r} needs a [holdout]."

@@ -44,7 +44,7 @@ def _table_charts(table: Table, frame: pl.DataFrame, rows: Frame) -> list[Any]:
                 frame.select(pl.nth(0, 1), "observed"), table.row, table.column, freq="observed"
             )
         ]
-    if table.kind == "describe" and table.count:
+    if table.kind == "describe" and table.count and not table.survey:
         return [count_charts.boxplot(rows, table.count, table.by, freq=table.freq)]
     if table.kind == "distribution" and table.count:
         return [count_charts.distribution(rows, table.count, support=frame["k"], freq=table.freq)]

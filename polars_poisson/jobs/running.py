@@ -58,6 +58,8 @@ def table_arguments(
     arguments = {
         name: value for name, value in table.given().items() if name not in ("kind", "keys")
     }
+    if table.survey:
+        arguments["survey"] = table.survey.design()
     if table.support:
         arguments["support"] = range(table.support[0], table.support[1] + 1)
     if table.standard:

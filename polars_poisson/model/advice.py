@@ -95,7 +95,7 @@ def _of_fit(estimates: Estimates, ratio: float) -> str | None:
     if "weights" in spec.measures:
         return (
             f"Beside robust errors, these are {size}. If the weights count identical rows, pass "
-            f"them as freq=. Otherwise, and for any survey, use {robust}, or cluster= on its PSUs."
+            f"them as freq=. For a survey, pass survey=pp.Survey(...). Otherwise use {robust}."
         )
     found = estimates.statistics
     # Only for counts of 0 and 1 do the log factorials vanish.

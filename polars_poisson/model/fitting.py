@@ -6,7 +6,7 @@ from functools import partial
 
 import polars as pl
 
-from polars_poisson.core.errors import warn
+from polars_poisson.core.errors import UsageError, warn
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.contract import Contract
 from polars_poisson.data.dataset import Passes
@@ -39,7 +39,8 @@ def fit_model(
     settings = replace(settings, vcov=vcov_for(spec, settings.vcov))
     if spec.by:
         # Bad values are the data's fault and not one group's, so all rows are checked first.
-        passes = Passes(source, spec, first_pass(source, [spec], None, contract)[0])
+        (first,) = first_pass(source, [spec], None, contract)
+        passes = Passes(source, first.sampled(spec), replace(first, units=None))
         return _warned_of_groups(_fit_groups(Origin(passes, settings, is_lazy)))
     is_small = isinstance(source, InMemory) and source.frame.height < _SMALL_ROWS
     with single_threaded_blas(when=not is_small):
@@ -54,7 +55,7 @@ def fit_model(
 def _fit_groups(origin: Origin, only: Collection[int] | None = None) -> Model:
     spec, settings = origin.passes.spec, origin.settings
     task = partial(fit_shard, spec, settings, only)
-    done = over_shards(origin.passes.input, spec, settings.budget, task, origin.cluster_columns)
+    done = over_shards(origin.passes.input, spec, settings.budget, task, origin.vcov_columns)
     fitted = [Fitted(*result) for _, outcome in done for result in outcome.results]
     failures = {group: str(error) for _, own in done for group, error in own.errors.items()}
     return Model(
@@ -74,11 +75,13 @@ def _warned_of_groups(model: Model) -> Model:
 
 @single_threaded_blas()
 def with_vcov(model: Model, vcov: Vcov) -> Model:
+    if model.spec.survey:
+        raise UsageError("A survey's design decides its errors. For others, fit with weights=.")
     origin, vcov = model.rows_for("with_vcov"), vcov_for(model.spec, vcov)
     origin = replace(origin, settings=replace(origin.settings, vcov=vcov))
     model = replace(model, origin=origin)
-    if model.by and origin.cluster_columns:
-        origin.passes.verify(*origin.cluster_columns)
+    if model.by and origin.vcov_columns:
+        origin.passes.verify(*origin.vcov_columns)
     outcome = model.visit(partial(with_errors, vcov=vcov), rows=True, batched=True)
     fitted = [Fitted(*result) for result in outcome.results]
     if not model.by:

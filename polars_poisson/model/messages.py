@@ -62,6 +62,12 @@ def variance_cautions(estimates: Estimates) -> Iterator[Note]:
             return f"{why} for {names}, whose errors are null."
 
         yield Note(undefined.any(axis=-1), text)
+    if estimates.covariance.vcov.is_design:
+        yield Note(
+            np.isnan(estimates.degrees),
+            "The design has no degrees of freedom left for this many coefficients, so tests and "
+            "limits are null. Drop terms.",
+        )
 
 
 def cautions(estimates: Estimates) -> Iterator[Note]:

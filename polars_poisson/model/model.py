@@ -17,7 +17,7 @@ from polars_poisson.data.reader import needed_columns
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.shards import LargeGroup, Shard, shards
 from polars_poisson.data.sources import Partitions, Scan
-from polars_poisson.data.spec import Spec, cluster_columns
+from polars_poisson.data.spec import Spec
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.io.table import Frame
 from polars_poisson.model.estimation import Settings
@@ -41,8 +41,8 @@ class Origin:
         return frame.lazy() if self.is_lazy else frame
 
     @property
-    def cluster_columns(self) -> tuple[str, ...]:
-        return cluster_columns(self.settings.vcov.cluster, self.passes.input.schema)
+    def vcov_columns(self) -> tuple[str, ...]:
+        return self.settings.vcov.columns(self.passes.input.schema)
 
     def without_executor(self) -> "Origin":
         """The same rows, read in this process."""
@@ -53,7 +53,7 @@ class Origin:
 
     def shards(self, also: Sequence[str] = ()) -> Iterator[Shard | LargeGroup]:
         self.passes.verify()
-        names = [*self.cluster_columns, *also]
+        names = [*self.vcov_columns, *also]
         return shards(self.passes.input, self.passes.spec, self.settings.budget, names)
 
 
@@ -86,7 +86,7 @@ class Model:
         """A pickle carries no column that the model does not use, and no credentials."""
         state = {own.name: getattr(self, own.name) for own in fields(self)}
         if self.origin:
-            passes = self.origin.passes.without_unused(*self.origin.cluster_columns)
+            passes = self.origin.passes.without_unused(*self.origin.vcov_columns)
             state["origin"] = passes and replace(self.origin, passes=passes)
             state["dataset"] = passes and self.dataset and replace(self.dataset, passes=passes)
         return state

@@ -30,6 +30,7 @@ _FOLD = "<fold>"
 _STRENGTHS, _SPAN, _FURTHER, _MOST_STRENGTHS, _LEAST_L1 = 50, 1e-3, 10, 150, 1e-3
 # The precision along the path for small and for large data, and that of the final fit.
 _OF_SMALL, _OF_LARGE, _FINAL = 1e-5, 5e-3, 1e-7
+_FEW_CELLS = 10_000
 # A column whose variance is below this share of its squared mean is constant.
 _CONSTANT = 1e-13
 _THETA_ROUNDS, _SAME_THETA = 50, 1e-7
@@ -139,7 +140,7 @@ class _Fitting:
         path = Path(
             folds.source, family.for_profile() or family, self.predictor, self.costs, weights
         )
-        tolerance = _OF_SMALL if self.problem.is_small else _OF_LARGE
+        tolerance = _OF_SMALL if self.dataset.n_cells <= _FEW_CELLS else _OF_LARGE
         rows, positions, losses = [], [], np.zeros((0, len(folds.weights)))
         for run in self._strengths(path):
             for strength in run:

@@ -14,11 +14,11 @@ from polars_poisson.core.columns import column, refuse_overwrite
 from polars_poisson.core.errors import DataError, listing, suggestion, warn
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.first_pass import dropped_text
+from polars_poisson.data.measures import measure_columns
 from polars_poisson.data.reader import Reader, needed_columns, selection
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.rules import Failures, RuleError
 from polars_poisson.data.sources import collect, schema_of
-from polars_poisson.data.spec import measure_columns
 from polars_poisson.io.table import Frame
 from polars_poisson.model.requests import Request
 from polars_poisson.model.scoring import NO_ESTIMATE, Scorer

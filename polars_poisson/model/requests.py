@@ -12,7 +12,7 @@ from polars_poisson.core.blocks import Block
 from polars_poisson.core.columns import AUGMENT
 from polars_poisson.core.errors import UsageError, check_choice, check_conf_level, check_per
 from polars_poisson.core.group_axis import PerGroup
-from polars_poisson.data.reader import EVERY_ROLE
+from polars_poisson.data.reader import EVERY_ROLE, FITTED_ROLES
 from polars_poisson.data.spec import Spec, families_with_zero
 from polars_poisson.families.base import Family
 from polars_poisson.families.special import TINY, count_mean
@@ -26,7 +26,7 @@ def check_unseen(unseen: str) -> str:
 
 
 class Linear(NamedTuple):
-    """What a model says of each row. The last three may differ by row, under `by=`."""
+    """What a model says of each row. Its numbers may differ by row, under `by=`."""
 
     family: Family
     etas: list[Array]
@@ -35,6 +35,11 @@ class Linear(NamedTuple):
     degrees: PerGroup
     scale: PerGroup
     rank: PerGroup
+    mean_weight: float
+
+    def weights(self, block: Block) -> Array | None:
+        """Of the residuals. A survey's average 1."""
+        return None if block.weight is None else block.weight / self.mean_weight
 
 
 class Request(Protocol):
@@ -150,7 +155,7 @@ class Augmentation:
         family, etas, missing = linear.family, linear.etas, np.full(block.y.shape, np.nan)
         mean = family.mean(etas, block.exposure)
         y = floats(block.y) if "y" in self.read else missing
-        pearson, deviance = residuals(family, etas, y, mean, block.weight)
+        pearson, deviance = residuals(family, etas, y, mean, linear.weights(block))
         hat = missing
         if linear.spread is not None:
             hat = linear.spread * family.curvature(replace(block, freq=None), etas)
@@ -183,7 +188,7 @@ class Observation:
     needs = None
 
     def roles(self, spec: Spec) -> Sequence[str]:
-        return [role for role in EVERY_ROLE if role != "required" or self.unseen is None]
+        return FITTED_ROLES if self.unseen is None else [r for r in EVERY_ROLE if r != "required"]
 
     def __call__(self, block: Block, linear: Linear) -> list[Array]:
         family, etas, y = linear.family, linear.etas, floats(block.y)
@@ -197,11 +202,11 @@ class Observation:
             "mass": lambda: or_ones(block.mass, y),
             "freq": lambda: or_ones(block.freq, y),
             "variance": lambda: (
-                family.variance(etas, mean) * linear.scale**2 / or_ones(block.weight, y)
+                family.variance(etas, mean) * linear.scale**2 / or_ones(linear.weights(block), y)
             ),
             "count_mean": lambda: count_mean(etas[0], block.exposure),
             "zero_logit": lambda: etas[1] if len(etas) > 1 else np.zeros(y.shape),
-            "resid_pearson": lambda: residuals(family, etas, y, mean, block.weight)[0],
-            "resid_deviance": lambda: residuals(family, etas, y, mean, block.weight)[1],
+            "resid_pearson": lambda: residuals(family, etas, y, mean, linear.weights(block))[0],
+            "resid_deviance": lambda: residuals(family, etas, y, mean, linear.weights(block))[1],
         }
         return [makers[name]() for name in self.names]

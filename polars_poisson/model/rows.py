@@ -6,7 +6,7 @@ import polars as pl
 
 from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import warn
-from polars_poisson.data.reader import EVERY_ROLE, needed_columns
+from polars_poisson.data.reader import EVERY_ROLE, FITTED_ROLES, needed_columns
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import as_frame, schema_of
 from polars_poisson.data.spec import NO_RATE
@@ -27,7 +27,7 @@ def _rows(model: Model, data: Data | None, verb: str) -> tuple[Frame, Recipe]:
     if data is None:
         return model.rows_for(verb).frame, Recipe()
     model.spec.check_applies_to_new_rows()
-    used = model.recipe.inputs([*model.by, *needed_columns(model.spec)])
+    used = model.recipe.inputs([*model.by, *needed_columns(model.spec, EVERY_ROLE)])
     return _new_rows(model, data, used), model.recipe
 
 
@@ -45,7 +45,7 @@ def augmented(scorer: Scorer, data: Data | None, prefix: str, unseen: str) -> Fr
     present = set(schema_of(frame))
     roles = tuple(
         role
-        for role in EVERY_ROLE
+        for role in (FITTED_ROLES if data is None else EVERY_ROLE)
         if role in ("offset", "exposure")
         or present >= set(recipe.inputs(needed_columns(spec, [role]), present))
     )

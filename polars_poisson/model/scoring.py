@@ -147,13 +147,17 @@ class _Rows:
             for codes, totals in zip(block.codes, estimates.level_totals, strict=True):
                 if not totals.exposure.all():
                     is_open = is_open | (totals.exposure[at[:, None], codes] == 0)
-        numbers = estimates.degrees, estimates.statistics.scale, estimates.solution.edf
+        numbers = estimates.degrees, estimates.reported.scale, estimates.solution.edf
+        degrees, scale, rank = map(along_rows, pick(numbers))
         linear = Linear(
             family,
             etas,
             self._variance(needs, pick, products, etas) if needs and needs != "spread" else None,
             pick(self.leverage)(products[0]) if needs == "spread" and self.leverage else None,
-            *map(along_rows, pick(numbers)),
+            degrees,
+            scale,
+            rank,
+            estimates.spec.mean_weight,
         )
         return _Judged(linear, is_open, has_no_estimate)
 

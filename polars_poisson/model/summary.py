@@ -9,7 +9,8 @@ import polars as pl
 
 from polars_poisson.core.errors import printable
 from polars_poisson.data.first_pass import dropped_text
-from polars_poisson.data.spec import Spec, measure_name
+from polars_poisson.data.measures import measure_name
+from polars_poisson.data.spec import Spec
 from polars_poisson.inference import shrunk
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.model.messages import notes, sentences
@@ -96,7 +97,7 @@ def rows_sentence(estimates: Estimates) -> str:
 
 def errors_phrase(estimates: Estimates) -> str:
     covariance = estimates.covariance
-    on_df = f", with t on {estimates.degrees:,.0f} df" * (covariance.cluster_counts is not None)
+    on_df = f", with t on {estimates.degrees:,.0f} df" * bool(np.isfinite(estimates.degrees))
     return covariance.description + on_df
 
 
@@ -151,7 +152,7 @@ def shrinkage_lines(estimates: Estimates) -> list[str]:
 
 
 def _fit_lines(estimates: Estimates) -> list[str]:
-    found, lines = estimates.statistics, []
+    found, lines = estimates.reported, []
     if not np.isnan(found.deviance):
         lines.append(
             f"Deviance {found.deviance:,.4f} on {round(found.df_residual, 1):,.12g} df; "
@@ -170,7 +171,8 @@ def _fit_lines(estimates: Estimates) -> list[str]:
     ]
     if np.isfinite(found.theta):
         lines.append(
-            f"Theta {number(found.theta)} (standard error {number(found.theta_std_error)})"
+            f"Theta {number(found.theta)}"
+            + f" (standard error {number(found.theta_std_error)})" * bool(found.theta_std_error > 0)
         )
     return [*lines, (text := "; ".join(parts))[:1].upper() + text[1:]]
 

@@ -138,11 +138,12 @@ def tidy(model: Model, options: TidyOptions) -> pl.DataFrame:
 
 def _glance(estimates: Estimates) -> dict[str, PerGroup]:
     covariance = estimates.covariance
-    return estimates.statistics._asdict() | {
+    return estimates.reported._asdict() | {
         "converged": estimates.statistics.converged != 0,
         "family": estimates.spec.family.name,
         "vcov": covariance.vcov.label,
         "n_clusters": covariance.n_clusters,
+        "df_errors": np.where(np.isinf(estimates.degrees), np.nan, estimates.degrees),
         "message": messages(estimates),
     }
 

@@ -207,6 +207,24 @@ def mean_variance(bins: pl.DataFrame) -> alt.LayerChart:
     )
 
 
+def autocorrelation(lags: pl.DataFrame) -> alt.LayerChart:
+    title = "Autocorrelation"
+    base = chart(
+        lags.select("autocorrelation", k="lag", high="bound", low=-pl.col("bound"), zero=0.0)
+    )
+    base = base.encode(x=count_axis("Lag"))
+    band = base.mark_area(color=SKY, opacity=0.3).encode(y=alt.Y("low:Q", title=title), y2="high:Q")
+    bars = base.mark_rule(color=BLUE, strokeWidth=3).encode(
+        y=alt.Y("autocorrelation:Q", title=title), y2="zero:Q"
+    )
+    return layers(
+        "Autocorrelation of the residuals",
+        band,
+        bars,
+        subtitle="Bars beyond the band call for HAC errors",
+    )
+
+
 def lift(calibration: pl.DataFrame) -> alt.LayerChart:
     rows = calibration.select(x="bin", Observed="observed_rate", Model="expected_rate")
     x = alt.X(

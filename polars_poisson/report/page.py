@@ -15,6 +15,7 @@ from polars_poisson.core.columns import column
 from polars_poisson.core.errors import FitError, UsageError
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.inference.adequacy import goodness_of_fit
+from polars_poisson.inference.covariance.autocorrelated import Autocorrelated
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.term_tests import term_tests
 from polars_poisson.io.storage import FilePath, StorageOptions
@@ -109,6 +110,8 @@ def _diagnostics(model: Model, along: Sequence[str]) -> Iterator[Chart]:
         yield plots.mean_variance()
         if model.spec.family.has_likelihood:
             yield plots.rootogram()
+    if isinstance(vcov := model.estimates.covariance.vcov, Autocorrelated) and vcov.options:
+        yield plots.autocorrelation(vcov.options.time)
     for name in along:
         yield from (plots.linearity(name), plots.residuals(name))
 
@@ -147,6 +150,7 @@ def fit_sections(
                 *_STATISTICS,
                 "vcov",
                 "n_clusters",
+                "df_errors",
                 "message",
             )
         )

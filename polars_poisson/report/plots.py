@@ -8,10 +8,12 @@ import polars as pl
 from polars_poisson.core.columns import column
 from polars_poisson.core.errors import check_choice
 from polars_poisson.data.counting import in_level_order
+from polars_poisson.data.measures import Measure
 from polars_poisson.data.sources import collect
 from polars_poisson.inference import margins, shrunk
 from polars_poisson.io.inputs import Data
 from polars_poisson.model import diagnostics, rows
+from polars_poisson.model.autocorrelation import autocorrelation
 from polars_poisson.model.holdout import own
 from polars_poisson.model.scoring import Scorer
 from polars_poisson.model.tidy import TidyOptions, tidy
@@ -65,6 +67,10 @@ class FitPlots:
     def linearity(self, x: str) -> alt.LayerChart:
         """The observed and the fitted log rate in bins of a column."""
         return fit_charts.linearity(diagnostics.by_column(self._rows(x), x), x)
+
+    def autocorrelation(self, time: Measure, lags: int | None = None) -> alt.LayerChart:
+        """The residuals' autocorrelation at each lag, between the bounds of chance."""
+        return fit_charts.autocorrelation(autocorrelation(self._scorer, time, lags))
 
     def mean_variance(self) -> alt.LayerChart:
         """The variance about the fit against the fitted mean, beside what the family implies."""

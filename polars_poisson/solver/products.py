@@ -229,6 +229,13 @@ class Products:
             result += scaled(scaled(look_up(table, at), self.scales[i]), self.scales[j])
         return result
 
+    def solver_rows(self) -> Array:
+        """As `rows`, in solver coordinates."""
+        rows = self.rows()
+        if self.design.derived:
+            rows[:, self.design.derived_at] = self.dense[-len(self.design.derived) :].T
+        return rows
+
     def rows(self) -> Array:
         """The model's columns in full. For a handful of rows only."""
         matrix = np.zeros((*self.block.y.shape, self.layout.width))

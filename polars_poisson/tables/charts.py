@@ -10,8 +10,8 @@ import polars as pl
 from polars_poisson.core.columns import Names, as_names, column
 from polars_poisson.core.errors import DataError, UsageError
 from polars_poisson.core.levels import label_expr, labels
+from polars_poisson.data.measures import Measure, measure_name
 from polars_poisson.data.sources import collect
-from polars_poisson.data.spec import Measure, measure_name
 from polars_poisson.families.special import log_probability
 from polars_poisson.io.inputs import Data
 from polars_poisson.report import theme

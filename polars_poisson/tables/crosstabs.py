@@ -23,13 +23,16 @@ from polars_poisson.data import rules
 from polars_poisson.data.contract import Contract, UserSchema
 from polars_poisson.data.counting import Amount, Tally, check_cell_count, completed, levels_of
 from polars_poisson.data.keys import find_groups, group_ids
+from polars_poisson.data.measures import Measure, measure_columns
 from polars_poisson.data.schema import check_columns
 from polars_poisson.data.sources import Partitions, as_frame, collect, schema_of
-from polars_poisson.data.spec import Measure, measure_columns
+from polars_poisson.data.survey import SUBSET, WEIGHT, Survey, check_survey
 from polars_poisson.io.inputs import Data, keeps_laziness, open_table
 from polars_poisson.io.table import Frame
 
-WHOLE_COUNTS = rules.whole("Tests, limits and models need counts of people, not weights.")
+WHOLE_COUNTS = rules.whole(
+    "Tests, limits and models need counts of people. Pass weights as survey=pp.Survey(...)."
+)
 _MAX_WIDTH = 20_000
 
 
@@ -41,6 +44,22 @@ def frequency(
         return None, []
     amount = Amount.of(freq, schema)
     return amount.summand, amount.must_be([rules.NOT_NULL, *rules.AMOUNT, *[WHOLE_COUNTS] * whole])
+
+
+def _counting(
+    freq: Measure | None, survey: Survey | None, schema: pl.Schema, *, whole: bool
+) -> tuple[pl.Expr | None, list[rules.Requirement], pl.Expr | None]:
+    """As `frequency`, or a survey's weight, and then which rows count."""
+    check_survey(survey, freq=freq)
+    if survey is None:
+        return *frequency(freq, schema, whole=whole), None
+    computed = survey.computed(schema)
+    return computed[WEIGHT], survey.requirements(computed, schema), computed.get(SUBSET)
+
+
+def _named_by(freq: Measure | None, survey: Survey | None) -> list[str]:
+    check_survey(survey)
+    return measure_columns(freq) + (survey.columns() if survey else [])
 
 
 def times(values: pl.Expr, freq: pl.Expr | None) -> pl.Expr:
@@ -55,6 +74,7 @@ def to_cells(
     complete: bool = True,
     name: str = "n",
     freq: Measure | None = None,
+    survey: Survey | None = None,
     contract: "UserSchema | None" = None,
     executor: Executor | None = None,
 ) -> Frame:
@@ -69,6 +89,8 @@ def to_cells(
         Include the combinations, and the levels of an Enum, that have no rows.
     freq
         How many rows each row stands for.
+    survey
+        A `Survey`, for weighted totals.
     contract
         A pandera schema or model of your own, which the rows must meet too.
     executor
@@ -81,12 +103,12 @@ def to_cells(
     [('F', False, 1), ('F', True, 0), ('M', False, 0), ('M', True, 2)]
     """
     keys, summed = as_names(keys), [sum] if isinstance(sum, str | pl.Expr) else list(sum)
-    used = [*keys, *measure_columns(freq, *summed)]
+    used = [*keys, *measure_columns(*summed), *_named_by(freq, survey)]
     table = open_table(data, used if contract is None else None)
     source = Partitions(table, executor) if executor else table.frame
     schema = source.schema if isinstance(source, Partitions) else schema_of(source)
     check_columns(schema, used, [own for own in (freq, *summed) if isinstance(own, str)])
-    count, required = frequency(freq, schema, whole=False)
+    count, required, only = _counting(freq, survey, schema, whole=False)
     refuse_overwrite(keys, [name], "Choose another with name=.")
     sums = {name: count}
     for measure in summed:
@@ -96,7 +118,11 @@ def to_cells(
         sums[label] = times(amount.summand, count)
         required += amount.must_be([rules.NOT_NULL, rules.FINITE])
     tally = Tally(
-        keys, sums, required, contract=None if contract is None else Contract.of(contract, schema)
+        keys,
+        sums,
+        required,
+        only,
+        contract=None if contract is None else Contract.of(contract, schema),
     )
     if not complete:
         return tally.query(source)
@@ -128,9 +154,10 @@ class Crosstab:
         strata: Names = None,
         whole: bool = False,
         nulls: bool = False,
+        survey: Survey | None = None,
     ) -> "Crosstab":
         keys = as_names([row, column, *as_names(strata)])
-        cells, counts = counted(data, keys, freq, whole=whole)
+        cells, counts = counted(data, keys, freq, survey, whole=whole)
         known = cells.select(pl.all_horizontal(pl.all().is_not_null()) | nulls).to_series()
         dropped = counts.filter(~known).sum()
         cells = cells.filter(known)
@@ -165,13 +192,18 @@ class Crosstab:
 
 
 def counted(
-    data: Data, keys: tuple[str, ...], freq: Measure | None, *, whole: bool
+    data: Data,
+    keys: tuple[str, ...],
+    freq: Measure | None,
+    survey: Survey | None = None,
+    *,
+    whole: bool,
 ) -> tuple[pl.DataFrame, pl.Series]:
     """The combinations of keys that occur, and their counts."""
-    frame = as_frame(data, [*keys, *measure_columns(freq)])
+    frame = as_frame(data, [*keys, *_named_by(freq, survey)])
     require_columns(keys, schema := schema_of(frame))
-    count, required = frequency(freq, schema, whole=whole)
-    cells = collect(Tally(keys, {"<n>": count}, required).query(frame))
+    count, required, only = _counting(freq, survey, schema, whole=whole)
+    cells = collect(Tally(keys, {"<n>": count}, required, only).query(frame))
     return cells.drop("<n>"), cells["<n>"]
 
 
@@ -189,6 +221,7 @@ def table(
     normalize: Literal["row", "column", "all"] | None = None,
     *,
     freq: Measure | None = None,
+    survey: Survey | None = None,
 ) -> pl.DataFrame:
     """A wide table of counts or shares. Without `column` it has `n` and `percent`, a share of 1.
 
@@ -202,11 +235,11 @@ def table(
     """
     check_choice("normalize", normalize, (None, "row", "column", "all"))
     if column is None:
-        cells, n = counted(data, (row,), freq, whole=False)
+        cells, n = counted(data, (row,), freq, survey, whole=False)
         cells = completed(cells.with_columns(n), [levels_of(cells[row])])
         keys, counts, names = cells[row], cells[n.name].to_numpy()[:, None], [_unique("n", [row])]
     else:
-        found = Crosstab.of(data, row, column, freq, nulls=True)
+        found = Crosstab.of(data, row, column, freq, nulls=True, survey=survey)
         keys, counts, levels = found.rows, found.counts[0], labels(found.columns).to_list()
         if len(levels) > _MAX_WIDTH:
             raise UsageError(

@@ -16,13 +16,15 @@ from polars_poisson.core.columns import Names, as_names, output, require_columns
 from polars_poisson.core.errors import DataError, UsageError, check_choice
 from polars_poisson.data.counting import Amount, Tally
 from polars_poisson.data.keys import group_ids
+from polars_poisson.data.measures import Measure, measure_columns
 from polars_poisson.data.sources import as_frame, collect, schema_of
-from polars_poisson.data.spec import Measure, measure_columns
+from polars_poisson.data.survey import Survey, check_survey
 from polars_poisson.families.special import log_probability
 from polars_poisson.io.inputs import Data, keeps_laziness
 from polars_poisson.io.table import Frame
 from polars_poisson.tables.crosstabs import frequency
 from polars_poisson.tables.rates import COUNTS, positive
+from polars_poisson.tables.survey_means import survey_means
 
 MAX_SUPPORT = 1_000_000
 
@@ -45,8 +47,17 @@ def frequency_table(
 
 
 @keeps_laziness
-def describe(data: Data, count: Measure, by: Names = (), *, freq: Measure | None = None) -> Frame:
+def describe(
+    data: Data,
+    count: Measure,
+    by: Names = (),
+    *,
+    freq: Measure | None = None,
+    survey: Survey | None = None,
+) -> Frame:
     """Mean, variance and share of zeros, beside a Poisson's. A LazyFrame stays lazy.
+
+    With `survey` they are weighted, and the mean has a `std_error`.
 
     Examples
     --------
@@ -54,6 +65,9 @@ def describe(data: Data, count: Measure, by: Names = (), *, freq: Measure | None
     (2.0, 3.5)
     """
     keys = as_names(by)
+    check_survey(survey, freq=freq)
+    if survey:
+        return survey_means(data, count, keys, survey)
 
     def finish(cells: pl.DataFrame) -> pl.DataFrame:
         ids, groups = (

@@ -10,11 +10,13 @@ from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import Names, output
 from polars_poisson.core.errors import DataError, UsageError, check_choice
 from polars_poisson.core.levels import check_paired, labels
-from polars_poisson.data.spec import Measure
+from polars_poisson.data.measures import Measure
+from polars_poisson.data.survey import Survey, check_survey
 from polars_poisson.io.inputs import Data
 from polars_poisson.solver.linalg import independent, solve_symmetric
 from polars_poisson.tables.crosstabs import Crosstab, expected_counts
 from polars_poisson.tables.fisher import fisher_test
+from polars_poisson.tables.rao_scott import rao_scott
 
 Method = Literal["pearson", "yates", "lr", "fisher", "mcnemar", "cmh"]
 _MAX_CMH_DF = 4_000
@@ -66,6 +68,7 @@ def test(
     strata: Names = None,
     *,
     freq: Measure | None = None,
+    survey: Survey | None = None,
 ) -> pl.DataFrame:
     """Test a two-way table. Rows with a null key are dropped and counted.
 
@@ -76,6 +79,8 @@ def test(
         the likelihood ratio. `"fisher"` is exact while that is feasible, and is otherwise
         labelled `fisher_monte_carlo`. `"mcnemar"` tests symmetry, as Bowker's test above 2 x 2.
         `"cmh"` is the Cochran-Mantel-Haenszel test within `strata`.
+    survey
+        Gives Rao and Scott's F test, which is Pearson's corrected for the design.
 
     Examples
     --------
@@ -85,6 +90,9 @@ def test(
     check_choice("method", method, ("pearson", "yates", "lr", "fisher", "mcnemar", "cmh"))
     if (method == "cmh") != bool(strata):
         raise UsageError("method='cmh' and strata= go together.")
+    check_survey(survey, freq=freq, method=None if method == "pearson" else method)
+    if survey:
+        return rao_scott(data, row, column, survey)
     table = Crosstab.of(data, row, column, freq, strata=strata, whole=True)
     counts = (table.counts.astype(float) if method == "mcnemar" else table.occupied().counts).sum(
         axis=0

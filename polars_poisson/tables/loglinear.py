@@ -14,8 +14,9 @@ from polars_poisson.core.levels import sorted_levels
 from polars_poisson.data.counting import completed
 from polars_poisson.data.first_pass import MEMORY_BUDGET
 from polars_poisson.data.learning import check_square
+from polars_poisson.data.measures import Measure, measure_columns, measure_expr
 from polars_poisson.data.sources import InMemory, collect, open_input, schema_of
-from polars_poisson.data.spec import Measure, Reference, make_spec, measure_columns, measure_expr
+from polars_poisson.data.spec import Reference, make_spec
 from polars_poisson.formula.syntax import parse_expression, quote
 from polars_poisson.inference.covariance.base import ModelBased
 from polars_poisson.io.inputs import Data

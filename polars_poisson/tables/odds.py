@@ -6,7 +6,7 @@ import polars as pl
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import Names, output
 from polars_poisson.core.levels import labels
-from polars_poisson.data.spec import Measure
+from polars_poisson.data.measures import Measure
 from polars_poisson.inference.wald import wald_columns
 from polars_poisson.io.inputs import Data
 from polars_poisson.tables.crosstabs import Crosstab

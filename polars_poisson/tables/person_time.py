@@ -16,16 +16,16 @@ from polars_poisson.core.arrays import Array, Scatter, floats, scaled
 from polars_poisson.core.columns import Names, as_names, column, refuse_overwrite, require_columns
 from polars_poisson.core.errors import DataError, UsageError, check_choice, listing, warn
 from polars_poisson.data import rules
-from polars_poisson.data.counting import (
-    Amount,
-    Tally,
-    check_cell_count,
-    computed_type,
-    report_failures,
-)
+from polars_poisson.data.counting import Amount, Tally, check_cell_count, report_failures
 from polars_poisson.data.keys import group_ids
+from polars_poisson.data.measures import (
+    Measure,
+    computed_type,
+    measure_columns,
+    measure_expr,
+    measure_name,
+)
 from polars_poisson.data.sources import as_frame, collect, like, schema_of
-from polars_poisson.data.spec import Measure, measure_columns, measure_expr, measure_name
 from polars_poisson.formula.compiler import band_labels, require_numbers
 from polars_poisson.formula.syntax import number_text
 from polars_poisson.io.inputs import Data, keeps_laziness

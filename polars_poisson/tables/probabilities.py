@@ -12,7 +12,7 @@ import scipy
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.callbacks import per_row
 from polars_poisson.core.errors import DataError, UsageError
-from polars_poisson.data.spec import Measure, measure_expr
+from polars_poisson.data.measures import Measure, measure_expr
 from polars_poisson.families.special import log_probability, poisson_deviance
 
 _LARGE_MEAN = 1e5

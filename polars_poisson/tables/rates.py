@@ -14,12 +14,14 @@ from polars_poisson.core.levels import label, labels
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount, Tally, check_cell_count
 from polars_poisson.data.keys import group_ids
+from polars_poisson.data.measures import Measure, measure_columns
 from polars_poisson.data.sources import as_frame, collect, schema_of
-from polars_poisson.data.spec import Measure, measure_columns
+from polars_poisson.data.survey import Survey, check_survey
 from polars_poisson.io.inputs import Data, keeps_laziness
 from polars_poisson.io.table import Frame
 from polars_poisson.tables.crosstabs import WHOLE_COUNTS, frequency, times
 from polars_poisson.tables.odds import ratio_columns
+from polars_poisson.tables.survey_means import survey_rates
 
 COUNTS = (*rules.AMOUNT, WHOLE_COUNTS)
 Finish = Callable[..., pl.DataFrame]
@@ -89,8 +91,11 @@ def rates(
     conf_level: float = 0.95,
     *,
     freq: Measure | None = None,
+    survey: Survey | None = None,
 ) -> Frame:
     """Events per `per` units of exposure, with exact limits. A LazyFrame stays lazy.
+
+    With `survey`, the totals are weighted, and `std_error` gives limits on the log scale.
 
     Examples
     --------
@@ -100,6 +105,9 @@ def rates(
     """
     check_per(per)
     check_conf_level(conf_level)
+    check_survey(survey, freq=freq)
+    if survey:
+        return survey_rates(data, count, exposure, as_names(by), per, conf_level, survey)
 
     def finish(keys: pl.DataFrame, events: Array, time: Array, dropped: Array) -> pl.DataFrame:
         rate, low, high = (

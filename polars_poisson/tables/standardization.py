@@ -21,8 +21,8 @@ from polars_poisson.core.errors import (
 from polars_poisson.data import rules
 from polars_poisson.data.counting import Amount
 from polars_poisson.data.keys import find_groups
+from polars_poisson.data.measures import Measure, measure_columns
 from polars_poisson.data.sources import as_frame, collect, schema_of
-from polars_poisson.data.spec import Measure, measure_columns
 from polars_poisson.io.inputs import Data, keeps_laziness
 from polars_poisson.io.table import Frame
 from polars_poisson.tables.rates import as_grid, events_and_exposure, exact_limits, positive

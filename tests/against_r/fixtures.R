@@ -145,4 +145,50 @@ m <- glmnet::cv.glmnet(X, d$y, offset = log(d$t), lambda = c(.3, .1, .03, .01), 
 case(paste0(P("y ~ x + a + C(firm)", ", penalty=pp.Penalty([.3, .1, .03, .01], .7, 'year')"), ".path()"),
      cv_deviance = m$cvm, cv_std_error = m$cvsd, n_nonzero = m$nzero, deviance = deviance(m$glmnet.fit), tolerance = 1e-4)
 
+# Designs, series and clusters.
+suppressMessages(library(survey))
+d$lone <- ifelse(d$s == "l", 1, d$year); d$N <- 300
+for (own in list(
+  list("'w', 's', 'year'", ~year, ~s, NULL, "fail"), list("'z', 's', fpc=pl.lit(300)", ~1, ~s, ~N, "fail"), list("'z', psu='firm'", ~firm, NULL, NULL, "fail"),
+  list("'z', 's', 'lone', lonely='adjust'", ~lone, ~s, NULL, "adjust"), list("'z', 's', 'lone', pl.lit(300), lonely='certainty'", ~lone, ~s, ~N, "certainty")
+)) {
+  options(survey.lonely.psu = own[[5]])
+  design <- subset(svydesign(own[[2]], strata = own[[3]], weights = if (substr(own[[1]], 2, 2) == "w") ~w else ~z, fpc = own[[4]], data = d, nest = TRUE), x > -1)
+  on <- function(call) sprintf("df.with_columns(lone=pl.when(s='l').then(1).otherwise('year')).%s", sub("@", sprintf("survey=pp.Survey(%s, subset='x > -1')", own[[1]]), call))
+  m <- svyglm(wide ~ a + x + offset(log(t)), design, family = quasipoisson(), control = tight); fit <- "poisson.fit('wide ~ a + x', exposure='t', @)"
+  case(on(paste0(fit, ".tidy()")), std_error = SE(m), p_value = coef(summary(m))[, 4], conf_low = confint(m)[, 1])
+  case(on(paste0(fit, ".glance()")), deviance = deviance(m), df_errors = m$df.residual)
+  case(on(paste0(fit, ".anova().head(1)")), statistic = regTermTest(m, ~a)$Ftest, p_value = regTermTest(m, ~a)$p)
+  test <- svychisq(~ a + died, design)
+  case(on("xtab.test('a', 'died', @)"), statistic = test$statistic, df = test$parameter[1], df_denominator = test$parameter[2], p_value = test$p.value)
+  share <- svyciprop(~ I(a == "p"), subset(design, b == "u"))
+  case(on("xtab.shares('a', 'b', @).head(1)"), share = share, conf_low = confint(share)[1], conf_high = confint(share)[2], tolerance = 1e-5)
+  means <- svyby(~wide, ~b, design, svymean); ratio <- svyratio(~wide, ~t, design)
+  case(on("poisson.describe('wide', 'b', @)"), mean = coef(means), std_error = SE(means), variance = coef(svyby(~wide, ~b, design, svyvar)))
+  case(on("poisson.rates('wide', 't', @)"), rate = coef(ratio), std_error = SE(ratio))
+  case(on("xtab.to_cells('a', @)"), n = svytable(~a, design))
+}
+case("df.xtab.shares('b').head(1)", conf_low = prop.test(sum(d$b == "u"), n, correct = FALSE)$conf.int[1])
+case(paste0(F, ".with_vcov(cluster=['firm', 'year', 'birth']).tidy()"), std_error = se(vcovCL(full, ~ firm + year + birth)))
+series <- "df.with_row_index().with_columns(day=pl.date(2000, 1, 31).dt.offset_by(pl.format('{}mo', 'index'))).filter(pl.col('a') != 'r').reverse()"
+kept <- d$a != "r"; m <- glm(wide ~ x, poisson, d[kept, ], control = tight); fit <- paste0(series, ".poisson.fit('wide ~ x')")
+scores <- matrix(0, n, 2); scores[kept, ] <- estfun(m); lagged <- function(l) crossprod(scores[-(1:l), ], scores[1:(n - l), ]) * (1 - l / 5)
+half <- Reduce(`+`, lapply(1:4, lagged))
+case(paste0(fit, ".with_vcov(pp.HAC('day')).tidy()"), std_error = se(vcov(m) %*% (crossprod(scores) + half + t(half)) %*% vcov(m)))
+residual <- replace(rep(NA, n), kept, residuals(m, "pearson"))
+case(paste0(fit, ".autocorrelation('day', 5)"), autocorrelation = acf(residual, 5, plot = FALSE, na.action = na.pass)$acf[-1])
+case(sprintf("df.with_row_index().poisson.fit('y ~ a + x', exposure='t').autocorrelation('index', 3).tail(1)"), p_value = Box.test(residuals(small, "pearson"), 3, "Ljung")$p.value)
+case(paste0(S, ".with_vcov(pp.HAC(pl.col('firm') / 12, 3)).tidy()"), std_error = se(vcovPL(small, cluster = 1:n, order.by = d$firm, lag = 3, adjust = FALSE)))
+jackknife <- function(m, g) {
+  X <- model.matrix(m); W <- m$weights; H <- crossprod(X, X * W)
+  moves <- sapply(unique(g), function(k) ginv(H - crossprod(X[g == k, ], (X * W)[g == k, ])) %*% colSums(estfun(m)[g == k, ]))
+  sqrt(rowSums(moves^2) * (1 - 1 / ncol(moves)))
+}
+errors <- jackknife(G("wide ~ x + z + factor(year) + Firm"), d$firm)
+case(paste0(P("wide ~ x + z | firm + year", ", vcov='HC3', cluster='firm'"), ".tidy()"), std_error = errors[2:3])
+case(paste0(P("wide ~ x + z + C(year) + C(firm)", ", vcov='HC3', cluster='firm'"), ".tidy().head(8)"), std_error = c(NA, errors[2:7], NA))
+case(paste0(P("wide ~ x + z | s + year", ", vcov='HC3', cluster='firm'"), ".tidy()"), std_error = jackknife(G("wide ~ x + z + s + factor(year)"), d$firm)[2:3])
+m <- G("y ~ ns(z, 3, Boundary.knots = c(2, 8)) + sin(2 * pi * x)")
+case(paste0(P("y ~ ns(z, 3, boundary=[2, 8]) + sin(2 * pi * x)"), ".tidy()"), estimate = coef(m))
+
 writeLines(c("[", paste0(sapply(cases, toJSON, digits = I(12), na = "null"), c(rep(",", length(cases) - 1), "")), "]"), "tests/fixtures/r_answers.json")

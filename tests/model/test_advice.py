@@ -78,7 +78,7 @@ def test_a_table_is_told_to_add_terms_and_a_survey_not_to_use_weights(rows):
 
 def test_few_clusters(rows, given):
     rows = given(rows.with_columns(psu=pl.col("h") % 2, stratum="g"))
-    with pytest.warns(pp.PoissonWarning, match="only 2 clusters.*cluster='stratum:psu'"):
+    with pytest.warns(pp.PoissonWarning, match="only 2 clusters.*pp.Survey"):
         assert rows.poisson.fit("y ~ x", cluster="psu").tidy()["std_error"].count() == 0
     fit = rows.poisson.fit("y ~ x", cluster="stratum:psu")
     joined = rows.with_columns(both=2 * pl.col("g") + pl.col("psu"))

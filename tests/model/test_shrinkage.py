@@ -51,7 +51,7 @@ def assert_alike(first, second, rows, tolerance=2e-4):
 @every_model
 def test_order_budget_and_executor_change_nothing(rows, name, scan, tmp_path):
     fit = fitted(rows, name)
-    assert_alike(fit, fitted(scan(rows.reverse()), name, memory_budget=0), rows, 2e-3)
+    assert_alike(fit, fitted(scan(rows.reverse()), name, memory_budget=0), rows)
     files = [tmp_path / f"part{k}.parquet" for k in range(2)]
     for file, part in zip(files, (rows[:250], rows[250:]), strict=True):
         part.write_parquet(file)
@@ -61,7 +61,7 @@ def test_order_budget_and_executor_change_nothing(rows, name, scan, tmp_path):
             return super().submit(pickle.loads(pickle.dumps(task)))
 
     with Pickling(1) as pool:
-        assert_alike(fit, fitted(files, name, executor=pool), rows, 2e-3)
+        assert_alike(fit, fitted(files, name, executor=pool), rows)
 
 
 @every_model
@@ -259,7 +259,6 @@ def test_tests_that_are_valid(rows):
     [
         ("y ~ (x | g)", {}, "Random slopes"),
         ("y ~ (1 + x | g)", {}, "Random slopes"),
-        ("y ~ x + 1 | g", {}, "needs its brackets"),
         ("y ~ s(x):a", {}, "by=g"),
         ("y ~ s(x, t)", {}, "takes one number"),
         ("y ~ s(x, by=t)", {}, r"C\(t\)"),

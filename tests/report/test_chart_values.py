@@ -47,6 +47,12 @@ def test_random_effects_and_the_path(rows):
     assert plotted(layer(lasso.plot.path(), 1), "y") == pytest.approx(lasso.path()["cv_deviance"])
 
 
+def test_autocorrelation(fit):
+    chart, lags = fit.plot.autocorrelation("g", 4), fit.autocorrelation("g", 4)
+    assert plotted(layer(chart, 1), "y") == pytest.approx(lags["autocorrelation"].to_numpy())
+    assert plotted(layer(chart, 0), "y2") == pytest.approx(1.959964 / np.sqrt(12))
+
+
 def test_dots_and_limits(fit):
     for chart, table, value in (
         (fit.plot.coefficients(), fit.tidy(exponentiate=True)[1:], "estimate"),

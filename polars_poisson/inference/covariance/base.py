@@ -1,6 +1,7 @@
 """A covariance, and what every kind of covariance is asked."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -9,6 +10,7 @@ import numpy as np
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.group_axis import PerGroup
+from polars_poisson.data.spec import cluster_columns
 from polars_poisson.data.stacks import FitData
 from polars_poisson.families.base import Family
 from polars_poisson.inference.statistics import Statistics
@@ -22,17 +24,34 @@ def as_matrix(values: PerGroup) -> Array:
 
 @dataclass(frozen=True)
 class Vcov(ABC):
-    """One way to estimate the covariance. `kind` is the user's `vcov=`."""
+    """One way to estimate the covariance. `kind` is the user's `vcov=`.
+
+    `counts`, in the methods, is what `estimate` counted, such as the clusters in each way.
+    """
 
     kind: str
     cluster: tuple[str, ...] = ()
+    about: str = ""
 
     is_robust: ClassVar[bool] = True
     has_errors: ClassVar[bool] = True
+    # A design leaves the fit without a likelihood, and its tests are given as F.
+    is_design: ClassVar[bool] = False
 
     @property
     def label(self) -> str:
         return self.kind
+
+    def columns(self, schema: Collection[str]) -> tuple[str, ...]:
+        """Those that it reads beside the model's own."""
+        return cluster_columns(self.cluster, schema)
+
+    def n_clusters(self, counts: Array) -> PerGroup:
+        return np.nan
+
+    def degrees(self, counts: Array, rank: PerGroup) -> PerGroup:
+        """Those of tests and limits, unless they are the family's own."""
+        return None
 
     def check(self, family: Family) -> None:  # noqa: B027
         """Refuse a family that this cannot serve."""
@@ -41,7 +60,6 @@ class Vcov(ABC):
     def estimate(self, solution: Solution, data: FitData, found: Statistics) -> "Covariance": ...
 
     def describe(self, counts: Array) -> str:
-        """Here and below, `counts` is one fit's number of clusters in each way."""
         return f"{self.kind} errors"
 
     def why_undefined(self, counts: Array) -> str:
@@ -64,9 +82,9 @@ class Covariance:
     matrix: Array
     noise: PerGroup = None
     exact: Array | None = None
-    cluster_counts: Array | None = None
+    counts: Array | None = None
 
-    per_group = ("bread", "matrix", "noise", "exact", "cluster_counts")
+    per_group = ("bread", "matrix", "noise", "exact", "counts")
 
     @cached_property
     def floor(self) -> Array | None:
@@ -77,11 +95,13 @@ class Covariance:
 
     @property
     def n_clusters(self) -> PerGroup:
-        """In the smallest way."""
-        return np.nan if self.cluster_counts is None else self.cluster_counts.min(axis=-1)
+        return np.nan if self.counts is None else self.vcov.n_clusters(self.counts)
+
+    def degrees(self, rank: PerGroup) -> PerGroup:
+        return None if self.counts is None else self.vcov.degrees(self.counts, rank)
 
     def _counts(self, at: tuple[int, ...]) -> Array:
-        counts = self.cluster_counts
+        counts = self.counts
         return np.zeros(0) if counts is None else np.atleast_2d(counts[at])[0]
 
     @property

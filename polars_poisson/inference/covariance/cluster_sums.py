@@ -18,10 +18,10 @@ from polars_poisson.data.stacks import FitData
 from polars_poisson.solver.solution import Solution
 
 # Entries of a clusters-by-columns table that is still quick to fill and to merge.
-_TABLE = 262_144
+TABLE = 262_144
 
 
-def _table(solution: Solution, keys: Array, size: int, block: Block) -> Array:
+def score_table(solution: Solution, keys: Array, size: int, block: Block) -> Array:
     """A column of scores per cluster. The last row counts the cluster's rows."""
     products, etas = solution.evaluate(block)
     scatter, scores = Scatter(keys, size), solution.family.scores(block, etas)
@@ -40,7 +40,7 @@ def _keys(ways: Sequence[int], sizes: Sequence[int], block: Block) -> Array:
 def _whole_table(
     solution: Solution, ways: Sequence[int], sizes: Sequence[int], block: Block
 ) -> Array:
-    return _table(solution, _keys(ways, sizes, block), math.prod(sizes), block)
+    return score_table(solution, _keys(ways, sizes, block), math.prod(sizes), block)
 
 
 def _bucketed(
@@ -50,14 +50,14 @@ def _bucketed(
     if size > len(block):
         distinct, keys = np.unique(keys, return_inverse=True)
         size = len(distinct)
-    bits = max(int(math.log2(_TABLE / width)), (size >> 16).bit_length(), 4)
+    bits = max(int(math.log2(TABLE / width)), (size >> 16).bit_length(), 4)
     buckets = (keys >> bits).astype(np.uint8 if size >> bits < 256 else np.uint16)
     places = np.empty(len(block), np.intp)
     places[np.argsort(buckets, kind="stable")] = np.arange(len(block))
     ordered = replace(block, codes=(*block.codes, keys & (2**bits - 1))).placed(places)
 
     def kernel(bucket: Block) -> tuple[Array, int]:
-        tables = (_table(solution, part.codes[-1], 2**bits, part) for part in bucket.split())
+        tables = (score_table(solution, part.codes[-1], 2**bits, part) for part in bucket.split())
         return _square(sum(tables, next(tables)))
 
     ends = np.unique(np.r_[0, np.bincount(buckets).cumsum()])
@@ -80,7 +80,7 @@ class _Keyed:
     def __add__(self, other: "_Keyed") -> "_Keyed":
         both = _Keyed(self.parts + other.parts)
         sizes = [rows.nnz for _, rows in both.parts]
-        return _Keyed((both.summed(),)) if sum(sizes) > 2 * sizes[0] + 8 * _TABLE else both
+        return _Keyed((both.summed(),)) if sum(sizes) > 2 * sizes[0] + 8 * TABLE else both
 
 
 def _keyed_shard(
@@ -94,7 +94,7 @@ def _keyed_shard(
     if not len(rows := np.flatnonzero(keys % shard[1] == shard[0])):
         return (None,)
     distinct, places = np.unique(keys[rows], return_inverse=True)
-    table = _table(solution, places, len(distinct), block.take(rows))
+    table = score_table(solution, places, len(distinct), block.take(rows))
     return (_Keyed(((distinct, scipy.sparse.csr_array(table.T)),)),)
 
 
@@ -103,7 +103,7 @@ def _by_cells(
 ) -> tuple[Array, int]:
     designs, size = [p.design for p in solution.predictors], math.prod(sizes)
     width = 1 + sum(design.cell_count for design in designs)
-    if size * width <= _TABLE:
+    if size * width <= TABLE:
         rows = max(solution.block_rows, min(4 * size, 4 * BLOCK_ROWS))
         return _square(source.reduce(partial(_whole_table, solution, ways, sizes), rows))
     if isinstance(source, Resident):
@@ -117,8 +117,8 @@ def _by_cells(
     meat, count = np.zeros((width - 1, width - 1)), 0
     for shard in range(shards):
         kernel = partial(_keyed_shard, solution, ways, sizes, (shard, shards))
-        if keyed := source.reduce(kernel, max(1_024, 8 * _TABLE // width))[0]:
-            scores, step = keyed.summed()[1], max(256, _TABLE // width)
+        if keyed := source.reduce(kernel, max(1_024, 8 * TABLE // width))[0]:
+            scores, step = keyed.summed()[1], max(256, TABLE // width)
             for start in range(0, scores.shape[0], step):
                 square, clusters = _square(scores[start : start + step].toarray().T)
                 meat, count = meat + square, count + clusters
@@ -156,10 +156,16 @@ def squared_sums(
     narrow = tuple(replace(p, design=p.design.narrow) for p in solution.predictors)
     square, count = _by_cells(replace(solution, predictors=narrow), data, source, ways, sizes)
 
-    def to_free(matrix: Array) -> Array:
-        parts = np.split(matrix, np.cumsum([p.design.cell_count for p in narrow])[:-1])
-        return np.concatenate(
-            [p.design.cells_to_solver(part)[p.free] for p, part in zip(narrow, parts, strict=True)]
-        )
+    return in_free_columns(solution, in_free_columns(solution, square).T), count
 
-    return to_free(to_free(square).T), count
+
+def in_free_columns(solution: Solution, table: Array) -> Array:
+    """From the rows of a `score_table` in the narrow designs."""
+    pairs = [(p.design.narrow, p.free) for p in solution.predictors]
+    parts = np.split(table, np.cumsum([design.cell_count for design, _ in pairs])[:-1])
+    return np.concatenate(
+        [
+            design.cells_to_solver(part)[free]
+            for (design, free), part in zip(pairs, parts, strict=True)
+        ]
+    )

@@ -1,6 +1,7 @@
 """Clustered errors, as `sandwich::vcovCL`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations, zip_longest
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import DataError, UsageError, listing
-from polars_poisson.core.group_axis import refuse
+from polars_poisson.core.group_axis import PerGroup, refuse
 from polars_poisson.data.spec import cluster_columns
 from polars_poisson.data.stacks import FitData
 from polars_poisson.inference.covariance.base import Vcov, as_matrix
@@ -22,8 +23,13 @@ MAX_WAYS = 8
 FEWEST_CLUSTERS = 5
 
 
-def _are_too_few(counts: Array) -> Array:
+def are_too_few(counts: Array) -> Array:
     return np.asarray((counts.shape[-1] == 1) & (counts < FEWEST_CLUSTERS).any(axis=-1))
+
+
+def require_several(count: PerGroup, ways: Sequence[str]) -> None:
+    message = f"Clustered errors need two or more clusters, but {listing(ways)} has one."
+    refuse(count < 2, DataError, message)
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,13 @@ class Clustered(Sandwich):
             raise UsageError(f"cluster= takes at most {MAX_WAYS} ways.")
         if not isinstance(plain, Sandwich):
             return cls(plain.kind, cluster)
-        if plain.leverage_power:
-            raise plain.refusal("cluster=")
-        return cls(plain.kind, cluster, plain.counts_parameters)
+        return cls(plain.kind, cluster, counts_parameters=plain.counts_parameters)
+
+    def n_clusters(self, counts: Array) -> PerGroup:
+        return counts.min(axis=-1)
+
+    def degrees(self, counts: Array, rank: PerGroup) -> PerGroup:
+        return self.n_clusters(counts) - 1.0
 
     @property
     def label(self) -> str:
@@ -48,11 +58,12 @@ class Clustered(Sandwich):
         return f"errors clustered on {ways}"
 
     def why_undefined(self, counts: Array) -> str:
-        if not _are_too_few(counts):
+        if not are_too_few(counts):
             return super().why_undefined(counts)
         return (
             f"{self.cluster[0]!r} has only {counts[0]:.0f} clusters, and errors need "
             f"{FEWEST_CLUSTERS}. Survey PSUs are often numbered within strata: if these are, pass "
+            f"survey=pp.Survey(weights, strata, psu={self.cluster[0]!r}), or "
             f"cluster='stratum:{self.cluster[0]}'. The robust variance is undefined"
         )
 
@@ -66,12 +77,8 @@ class Clustered(Sandwich):
             if math.prod(sizes[k] for k in own) >= 2**63:
                 raise DataError(f"{listing(ways)} have too many combinations. Use fewer ways.")
             square, count = squared_sums(solution, data, source, own, [sizes[k] for k in own])
-            refuse(
-                count < 2,
-                DataError,
-                f"Clustered errors need two or more clusters, but {listing(ways)} has one.",
-            )
+            require_several(count, ways)
             squares -= (-1) ** len(ways) * as_matrix(count / (count - 1)) * square
             counts.append(count)
         by_way = np.stack(counts[: len(names)], axis=-1)
-        return Meat(np.where(as_matrix(_are_too_few(by_way)), np.nan, squares), None, by_way)
+        return Meat(np.where(as_matrix(are_too_few(by_way)), np.nan, squares), None, by_way)

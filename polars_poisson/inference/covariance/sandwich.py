@@ -29,7 +29,7 @@ class Meat(NamedTuple):
 
     squares: Array
     exact: Array | None = None
-    cluster_counts: Array | None = None
+    counts: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Sandwich(Vcov):
         matrix = correction * symmetric(bread @ meat.squares @ bread)
         if solution.shrinkage:  # As in mgcv, the bias of smoothing is the model's own.
             matrix += symmetric(bread * solution.shrinkage.ridge @ bread) * found.scale**2
-        return Covariance(self, bread, matrix, noise, exact, meat.cluster_counts)
+        return Covariance(self, bread, matrix, noise, exact, meat.counts)
 
     def meat(self, solution: Solution, data: FitData) -> Meat:
         leverage = Leverage.of(solution, solution.count, data) if self.leverage_power else None

@@ -20,7 +20,7 @@ from polars_poisson.formula.bases import Basis, Centred, NaturalSpline, Polynomi
 from polars_poisson.formula.encoding import Encoding, Learnt
 from polars_poisson.formula.syntax import parse_expression
 from polars_poisson.formula.terms import Formula, Part, Variable
-from polars_poisson.inference.covariance import vcov_named
+from polars_poisson.inference.covariance import vcov_saved
 from polars_poisson.inference.covariance.base import Covariance, ModelBased, NoErrors
 from polars_poisson.inference.estimates import Estimates, design_of
 from polars_poisson.inference.statistics import Statistics
@@ -72,6 +72,7 @@ def _spec(spec: saved.SavedSpec) -> Spec:
         spec.zero,
         is_table=spec.is_table,
         left_out=spec.left_out,
+        mean_weight=spec.mean_weight,
         penalty=Penalty(**dict(spec.penalty)) if spec.penalty else None,
     )
 
@@ -114,8 +115,8 @@ def _covariance(
     if own.matrix is None:
         return (NoErrors() if spec.penalty else ModelBased()).estimate(solution, None, found)
     shape = solution.information.shape
-    vcov = vcov_named(own.kind, tuple(own.cluster), solution.family)
-    counts = own.cluster_counts
+    vcov = vcov_saved(own.kind, tuple(own.cluster), own.about, solution.family)
+    counts = own.counts
     return Covariance(
         vcov=vcov,
         bread=solution.bread,
@@ -124,7 +125,7 @@ def _covariance(
         exact=None
         if own.exact is None
         else within_active(solution.predictors, own.exact.reshape(shape)),
-        cluster_counts=None if counts is None else counts.reshape(*shape[:-2], len(own.cluster)),
+        counts=None if counts is None else counts.reshape(*shape[:-2], len(own.cluster) or 2),
     )
 
 

@@ -34,7 +34,7 @@ def _from_version_1(model: Json) -> None:
         own, fit["statistics"]["edf"] = fit["covariance"], fit["statistics"]["rank"]
         floor = own.pop("floor")
         noise = None if floor is None else np.zeros(len(fit["members"]))
-        own |= {"noise": noise, "exact": floor, "cluster_counts": None}
+        own |= {"noise": noise, "exact": floor, "counts": None}
         for predictor, part in zip(fit["predictors"], spec["parts"], strict=True):
             _rays_from_version_1(predictor, absorbed=bool(part["absorbed"]))
 

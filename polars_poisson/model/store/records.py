@@ -53,6 +53,7 @@ class SavedSpec(Record):
     is_table: bool = False
     left_out: str = ""
     penalty: SavedPenalty | None = None
+    mean_weight: float = 1.0
 
 
 class SavedRecipe(Record):
@@ -100,7 +101,8 @@ class SavedCovariance(Record):
 
     kind: str
     cluster: list[str]
-    cluster_counts: Packed | None
+    about: str = ""
+    counts: Packed | None
     information: Packed
     matrix: Packed | None
     noise: Packed | None

@@ -53,6 +53,7 @@ def _spec(spec: Spec) -> Fields:
         "parts": [vars(part) for part in formula.parts],
         "is_table": spec.is_table,
         "left_out": spec.left_out,
+        "mean_weight": spec.mean_weight,
         "penalty": spec.penalty and vars(spec.penalty),
     }
 
@@ -105,7 +106,8 @@ def _fit(fitted: Fitted) -> Fields:
         "covariance": {
             "kind": errors.vcov.kind,
             "cluster": errors.vcov.cluster,
-            "cluster_counts": errors.cluster_counts,
+            "about": errors.vcov.about,
+            "counts": errors.counts,
             "information": estimates.solution.information,
             "matrix": errors.matrix if errors.vcov.is_robust else None,
             "noise": errors.noise,

@@ -163,7 +163,7 @@ def solve_shrunk(problem: Problem, columns: Array) -> Solution:
     if system.n_levels and system.places.has_sparse and isinstance(source, Resident):
         system.source = source.sorted_by(layout.absorbed[0])
     position, logs = np.zeros(len(system.slots)), None
-    is_cheap = isinstance(source, Resident) and source.length + layout.width**2 / 4 < _COSTLY_WORK
+    is_cheap = shrinking.n_cells + layout.width**2 / 4 < _COSTLY_WORK
     tolerance = _OF_CHEAP if is_cheap else _OF_COSTLY
     alternated = partial(_alternated, theta=theta, mean=problem.mean, tolerance=tolerance)
     if sample and not system.n_levels:
