@@ -15,8 +15,7 @@ CHECK, CASES = {}, []
 if REFERENCE.exists():
     CHECK = runpy.run_path(str(REFERENCE / "check.py"))
     extended = CHECK["load_cases"](REFERENCE / "extended")
-    built = ("smooth", "random", "penalty", "design")
-    CASES = CHECK["load_cases"]() + [case for case in extended if case["area"] in built]
+    CASES = CHECK["load_cases"]() + extended
 
 
 @pytest.mark.parametrize("case", OWN, ids=lambda case: case["call"])

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Generic, Literal, Self, overload
 import polars as pl
 from typing_extensions import TypeVar
 
-from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import Names, as_names
 from polars_poisson.core.errors import FitError, listing, warn
 from polars_poisson.core.parallel import single_threaded_blas
@@ -22,6 +21,8 @@ from polars_poisson.inference import adequacy, margins, shrunk, wald
 from polars_poisson.inference.covariance import vcov_named
 from polars_poisson.inference.covariance.autocorrelated import HAC
 from polars_poisson.inference.estimates import Estimates
+from polars_poisson.inference.relativities import relativities
+from polars_poisson.inference.settings import Value, Values, as_list
 from polars_poisson.inference.term_tests import term_tests
 from polars_poisson.io.inputs import Data
 from polars_poisson.io.storage import FilePath, StorageOptions
@@ -29,9 +30,10 @@ from polars_poisson.io.table import Frame
 from polars_poisson.io.writing import written
 from polars_poisson.model import diagnostics, fitting, holdout, rows, summary
 from polars_poisson.model import tidy as frames
-from polars_poisson.model.advice import advice, error_ratios
+from polars_poisson.model.advice import advice, doubts_of
 from polars_poisson.model.autocorrelation import autocorrelation
-from polars_poisson.model.model import Model
+from polars_poisson.model.excess import excess
+from polars_poisson.model.model import Doubts, Model
 from polars_poisson.model.queries import Scoring
 from polars_poisson.model.requests import Prediction
 from polars_poisson.model.scoring import Scorer
@@ -41,6 +43,8 @@ if TYPE_CHECKING:
 
 Test = Literal["lr", "rao", "wald", "f"]
 PredictionType = Literal["count", "response", "rate", "link", "zero"]
+Interval = Literal["mean", "count"]
+Pairs = Literal["reference", "all"]
 Unseen = Literal["raise", "null"]
 # The kind of frame that a fit was given, and gives back from `augment`.
 Rows_co = TypeVar("Rows_co", bound=Frame, default=Frame, covariant=True)
@@ -60,8 +64,8 @@ class Fit(Generic[Rows_co]):
         return Scorer(self.model)
 
     @cached_property
-    def _error_ratios(self) -> Array:
-        return error_ratios(self.model)
+    def _doubts(self) -> Doubts:
+        return doubts_of(self.model)
 
     def _of_each(self, verb: Callable[[Estimates], pl.DataFrame]) -> pl.DataFrame:
         return self.model.table(lambda estimates, _: verb(estimates))
@@ -198,30 +202,63 @@ class Fit(Generic[Rows_co]):
         return self._of_each(lambda own: wald.contrast(own, weights, exponentiate, conf_level))
 
     def adjusted_rates(
-        self, factor: str, per: float = 1, *, conf_level: float = 0.95
+        self, factor: str, per: float = 1, *, conf_level: float = 0.95, at: Values | None = None
     ) -> pl.DataFrame:
-        """Per level, the rate if every row had that level, averaged over the data by exposure."""
+        """The rate if every row had a level or a value, averaged over the data by exposure.
+
+        Parameters
+        ----------
+        factor
+            A factor, or a column of numbers or dates, in whatever terms it enters.
+        at
+            The levels or values. For a number the default is a grid of 100 over its range, or its
+            values if there are at most 20.
+        """
         self.model.rows_for("adjusted_rates")
-        task = partial(margins.adjusted_rates, factor=factor, per=per, conf_level=conf_level)
+        at = None if at is None else as_list(at)
+        task = partial(margins.adjusted_rates, factor=factor, per=per, conf_level=conf_level, at=at)
         return self.model.table(task, rows=True, batched=True)
 
     def rate_ratios(
         self,
         factor: str,
         within: str | None = None,
-        pairs: Literal["reference", "all"] = "reference",
+        pairs: Pairs = "reference",
         *,
         conf_level: float = 0.95,
+        at: Values | None = None,
+        versus: Value | None = None,
     ) -> pl.DataFrame:
-        """Ratios of adjusted rates, optionally with `within` set to each of its levels in turn."""
-        task = partial(
-            margins.rate_ratios, factor=factor, within=within, pairs=pairs, conf_level=conf_level
-        )
-        return self.model.table(task, rows=True, batched=True)
+        """Ratios of adjusted rates, optionally with `within` set to each of its levels in turn.
 
-    def relativities(self, *, conf_level: float = 0.95) -> pl.DataFrame:
-        """A rating table: each level's exposure, events and multiplier against the reference."""
-        return self._of_each(partial(margins.relativities, conf_level=conf_level))
+        `versus` is by default a factor's reference, or a number's median.
+        """
+        comparison = margins.Comparison(factor, within, pairs, conf_level, at, versus)
+        return self.model.table(comparison.ratios, rows=True, batched=True)
+
+    def rate_differences(
+        self,
+        factor: str,
+        within: str | None = None,
+        pairs: Pairs = "reference",
+        *,
+        per: float = 1,
+        conf_level: float = 0.95,
+        at: Values | None = None,
+        versus: Value | None = None,
+    ) -> pl.DataFrame:
+        """As `rate_ratios`, but the differences, with errors by the delta method."""
+        self.model.rows_for("rate_differences")
+        comparison = margins.Comparison(factor, within, pairs, conf_level, at, versus)
+        return self.model.table(partial(comparison.differences, per=per), rows=True, batched=True)
+
+    def relativities(self, *, conf_level: float = 0.95, per: float = 1) -> pl.DataFrame:
+        """The whole model as a rating table: the base rate, then a multiplier for every term.
+
+        A row's rate is the product of the relativities whose `level` it has, or is null. One that
+        has a `unit` is first raised to the power of that.
+        """
+        return self.model.table(partial(relativities, per=per, conf_level=conf_level), rows=True)
 
     @overload
     def predict(
@@ -232,6 +269,8 @@ class Fit(Generic[Rows_co]):
         conf_level: float | None = ...,
         name: str = ...,
         unseen: Unseen = ...,
+        *,
+        interval: Interval = ...,
     ) -> pl.DataFrame: ...
     @overload
     def predict(
@@ -242,6 +281,8 @@ class Fit(Generic[Rows_co]):
         conf_level: float | None = ...,
         name: str = ...,
         unseen: Unseen = ...,
+        *,
+        interval: Interval = ...,
     ) -> pl.LazyFrame: ...
     @overload
     def predict(
@@ -252,6 +293,8 @@ class Fit(Generic[Rows_co]):
         conf_level: float | None = ...,
         name: str = ...,
         unseen: Unseen = ...,
+        *,
+        interval: Interval = ...,
     ) -> Frame: ...
     def predict(
         self,
@@ -261,6 +304,8 @@ class Fit(Generic[Rows_co]):
         conf_level: float | None = None,
         name: str = "fitted",
         unseen: Unseen = "raise",
+        *,
+        interval: Interval = "mean",
     ) -> Frame:
         """The rows with their prediction. A null predictor gives null.
 
@@ -270,9 +315,11 @@ class Fit(Generic[Rows_co]):
         ----------
         type
             `"count"` (or `"response"`) needs the exposure; `"rate"` is per `per` units of it;
-            `"link"` is the log count; `"zero"` is the probability of a structural zero.
+            `"link"` is the log count; `"zero"` is the probability that a zero part gives.
         conf_level
             Also give `fitted_low` and `fitted_high`, formed on the log scale.
+        interval
+            `"count"` makes those the limits for a new count, which are far wider than its mean's.
         unseen
             What a new level or group, or a combination that is not estimable, gives.
 
@@ -282,7 +329,9 @@ class Fit(Generic[Rows_co]):
         >>> fit.predict(pl.DataFrame({"Age": ["55+"]}), "rate", per=1000)["fitted"].round(2).item()
         5.22
         """
-        return rows.predicted(self._scorer, data, Prediction(type, per, conf_level, name, unseen))
+        return rows.predicted(
+            self._scorer, data, Prediction(type, per, conf_level, name, unseen, interval)
+        )
 
     def expr(
         self, type: PredictionType = "count", per: float = 1, unseen: Unseen = "raise"
@@ -327,6 +376,15 @@ class Fit(Generic[Rows_co]):
         warn(f"gini is null. {NO_RATE}")
         return result.with_columns(gini=pl.lit(None, pl.Float64))
 
+    def excess(
+        self, data: Data, by: Names = (), conf_level: float = 0.95, *, unseen: Unseen = "raise"
+    ) -> pl.DataFrame:
+        """Observed totals against expected ones, with limits for what the model lets them be.
+
+        A random factor in `by` is set to 0, so that no unit is measured against its own effect.
+        """
+        return excess(self._scorer, data, as_names(by), [conf_level], unseen)[0]
+
     def calibration(self, data: Data, bins: int = 10, *, unseen: Unseen = "raise") -> pl.DataFrame:
         """Observed and expected rates in bins of equal exposure, from low to high prediction."""
         return rows.calibration(self._scorer, data, bins, unseen)
@@ -370,12 +428,15 @@ class Fit(Generic[Rows_co]):
         """Write the model as versioned JSON, without any rows. `load` reads it back."""
         from polars_poisson.model.store.saving import write_model
 
-        ratio = self.model.error_ratio if self.by else self._error_ratios[0]
-        write_model(replace(self.model, error_ratio=ratio), path, storage_options)
+        write_model(
+            self.model if self.by else replace(self.model, doubts=self._doubts),
+            path,
+            storage_options,
+        )
         return written(path)
 
     def _summary(self) -> summary.Summary:
-        model, remark = self.model, advice(self.model, self._error_ratios)
+        model, remark = self.model, advice(self.model, self._doubts)
         if self.by:
             return summary.of_groups(model.spec, self.by, self.glance(), remark)
         return summary.of_fit(model.estimates, self.tidy(), remark)

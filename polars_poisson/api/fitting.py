@@ -104,7 +104,7 @@ def fit(
     family
         `"quasipoisson"` scales the errors, and takes any non-negative response.
     zero
-        For `family="zip"`, the formula of the structural zeros. The default is `"~ 1"`.
+        The formula of the zero part: by default `"~ 1"`, and for a hurdle that of the counts.
     penalty
         A `Penalty`, for the lasso, the ridge or between.
     survey

@@ -60,6 +60,14 @@ def look_up(table: Array, codes: Array, axis: int | None = None) -> Array:
     return table.take(codes, axis=axis, mode="clip")
 
 
+def uniform_at(positions: Array) -> Array:
+    """A draw between 0 and 1 that each position always gets, by SplitMix64's mixing."""
+    mixed = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(multiplier)
+    return np.asarray(((mixed >> np.uint64(12)) + 0.5) / 2.0**52)
+
+
 def joint_codes(codes: Sequence[Array], sizes: Sequence[int]) -> Array:
     """One code for each combination of levels, with the first factor fastest."""
     cells = math.prod(map(int, sizes))

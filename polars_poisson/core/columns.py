@@ -11,14 +11,14 @@ from polars_poisson.core.errors import DataError, FormulaError, UsageError, list
 
 Names = str | Sequence[str] | None
 
-_TEXT = "component term variable level versus factor status family vcov message test model method"
+_TEXT = "component term variable level versus factor unit status family vcov message test model"
 _WHOLE = (
     "nobs n_dropped n_separated n_cells n_clusters rank df df_residual df_null iterations k bin "
     "levels n_nonzero lag n_pairs"
 )
 # Every output column that is not listed here holds Float64.
 DTYPES: dict[str, type[pl.DataType]] = {
-    **dict.fromkeys([*_TEXT.split(), "distribution"], pl.String),
+    **dict.fromkeys([*_TEXT.split(), "method", "distribution"], pl.String),
     **dict.fromkeys(_WHOLE.split(), pl.Int64),
     **dict.fromkeys(("converged", "chosen"), pl.Boolean),
 }
@@ -32,7 +32,7 @@ GLANCE = (
 )
 AUGMENT = (
     *("fitted", "fitted_rate", "resid_pearson", "resid_deviance"),
-    *("resid_std", "hat", "cooks_d"),
+    *("resid_std", "hat", "cooks_d", "resid_quantile"),
 )
 
 
@@ -59,7 +59,7 @@ def output(**columns: Any) -> pl.DataFrame:
     return pl.DataFrame([output_series(name, values) for name, values in columns.items()])
 
 
-MEMBER = "<member>"
+MEMBER, POSITION = "<member>", "<position>"
 
 
 def flattened(

@@ -40,6 +40,12 @@ def _range(key: str, enough: int, batch: Batch) -> tuple[_Range, float]:
     return ends, _rows(batch)
 
 
+def column_range(key: str, enough: int, fold: Fold) -> tuple[float, float, list[float]]:
+    """The ends, and all distinct values unless there are `enough`."""
+    ends, _ = fold(partial(_range, key, enough))
+    return ends.low, ends.high, sorted(ends.some)
+
+
 def learn_basis(variable: Variable, fold: Fold) -> Basis:
     key, needed = variable.source.text, variable.degree + 1
     ends, nobs = fold(partial(_range, key, needed))
@@ -55,7 +61,7 @@ def learn_basis(variable: Variable, fold: Fold) -> Basis:
         fold = partial(_within, fold, key, low, high)
         if not (nobs := fold(_rows)):
             raise DataError(f"{variable.name} has no value of {key} within its boundary.")
-    quantiles = partial(_quantiles, key, nobs=nobs, fold=fold)
+    quantiles = partial(quantiles_of, key, nobs=nobs, fold=fold)
     return _spline(variable, np.array(low), np.array(high), quantiles)
 
 
@@ -180,7 +186,7 @@ def _distinct(key: str, prefixes: Array, shift: int, batch: Batch) -> tuple[list
     return tuple(tallied(x, counts) for x, _, counts in _in_buckets(key, prefixes, shift, batch))
 
 
-def _quantiles(key: str, shares: Array, nobs: float, fold: Fold) -> Array:
+def quantiles_of(key: str, shares: Array, nobs: float, fold: Fold) -> Array:
     """R's default quantiles, exactly. Each pass settles 16 more bits of the answers, until the
     rows that share those bits are few enough to sort."""
     if not len(shares):

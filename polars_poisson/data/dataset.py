@@ -211,7 +211,7 @@ class Dataset:
         return self.cells is not None and self.spec.family.sums_suffice
 
     @property
-    def _fits_in_memory(self) -> bool:
+    def fits_in_memory(self) -> bool:
         source = self.passes.input
         local = not isinstance(source, Partitions)
         return isinstance(source, InMemory) or (local and self.first_pass.row_bytes <= self.budget)
@@ -253,7 +253,7 @@ class Dataset:
 
     def _read(self, encoding: Encoding, once: bool) -> Source:
         passes = replace(self.passes, extra=self._extra(encoding))
-        if once or not self._fits_in_memory:
+        if once or not self.fits_in_memory:
             return Streamed(passes, encoding)
         return resident(encoding, passes.fold(listed))
 
@@ -274,7 +274,7 @@ class Dataset:
         require_columns(names, self.passes.input.schema)
         variables = tuple(map(factor_of, names))
         passes, keys = replace(self.passes, extra=variables), [v.source.text for v in variables]
-        if not self._fits_in_memory:
+        if not self.fits_in_memory:
             found = zip(variables, passes.fold(partial(_last_levels, keys)), strict=True)
             learnt = [Learnt(variable, labels(totals.values)) for variable, totals in found]
             return Streamed(passes, self.encoding.with_factors(*learnt)), [

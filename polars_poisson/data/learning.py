@@ -21,15 +21,15 @@ _ID_LEVELS = 250
 _NUMBERED = r"^\s*[<>≤≥]?=?\s*[0-9]"
 
 
-def ordered_levels(spec: Spec, variable: Variable, totals: LevelTotals) -> LevelTotals:
-    """The levels as labels, in the order that the call asks for."""
+def ordered_levels(spec: Spec, variable: Variable, totals: LevelTotals) -> tuple[LevelTotals, int]:
+    """The levels as labels, in the order that the call asks for, and where the first came from."""
     key, order = variable.source.text, level_order(totals.values).to_numpy()
     if (order[1:] < order[:-1]).any():
         totals = totals.take(order)
     totals = LevelTotals(labels(totals.values), totals.exposure, totals.events)
     first = spec.reference.get(key, OFF_DIAGONAL if key.startswith("diag(") else None)
     if key not in spec.levels and (first is None or variable.kind == "score"):
-        return totals
+        return totals, 0
     places = {level: k for k, level in enumerate(totals.values)}
     wanted = list(dict.fromkeys(spec.levels.get(key, places)))
     if unlisted := places.keys() - set(wanted):
@@ -41,8 +41,10 @@ def ordered_levels(spec: Spec, variable: Variable, totals: LevelTotals) -> Level
                 f"{variable.name!r} has no level {first!r}. {suggestion(first, places)}"
             )
         front = places.get(first, max(at, key=totals.exposure.__getitem__))
-        at = [front, *(place for place in at if place != front)]
-    return totals.take(np.array(at))
+        return totals.take(np.array([front, *(place for place in at if place != front)])), at.index(
+            front
+        )
+    return totals.take(np.array(at)), 0
 
 
 def _scores(spec: Spec, variable: Variable, dtype: pl.DataType, levels: pl.Series) -> Array:
@@ -109,11 +111,11 @@ def learn(
     for variable in spec.formula.variables:
         if variable.reads_levels:
             found = levels[variable.source.text]
-            ordered = ordered_levels(spec, variable, found)
+            ordered, moved_from = ordered_levels(spec, variable, found)
             scores = None
             if variable.kind == "score":
                 scores = _scores(spec, variable, found.values.dtype, ordered.values)
-            learnt.append(Learnt(variable, ordered.values, scores=scores))
+            learnt.append(Learnt(variable, ordered.values, scores=scores, moved_from=moved_from))
             totals += [ordered] * (variable.kind == "factor")
         else:
             learnt.append(

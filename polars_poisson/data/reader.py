@@ -114,9 +114,7 @@ class Reader:
         self.numbers: dict[str, str] = {}
         self.offsets: list[str] = []
         if "y" in roles:
-            self._add(
-                "y", formula.response, rules.COUNT if spec.family.whole_counts else rules.AMOUNT
-            )
+            self._add("y", formula.response, rules.of_response(spec.family))
         limits = {"exposure": rules.EXPOSURE, "weights": rules.AMOUNT, "freq": rules.FREQUENCY}
         for role, measure in spec.measures.items():
             if role in roles and isinstance(measure, Node):

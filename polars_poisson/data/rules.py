@@ -10,6 +10,7 @@ import polars as pl
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import FAILURE_SCHEMA, DataError, printable
 from polars_poisson.core.levels import labels
+from polars_poisson.families.base import Family
 
 # A Polars expression, or a NumPy number.
 Values = Any
@@ -37,6 +38,10 @@ def _not_finite(x: Values, _: Values) -> Values:
 
 def _negative(x: Values, _: Values) -> Values:
     return x < 0
+
+
+def _zero(x: Values, _: Values) -> Values:
+    return x == 0
 
 
 def _null(x: Values, _: Values) -> Values:
@@ -82,6 +87,11 @@ COUNT = (
         "For any other non-negative response, use family='quasipoisson'."
     ),
 )
+POSITIVE = Rule(
+    "positive",
+    _zero,
+    "A truncated family is for counts that cannot be 0. With zeros, use a hurdle.",
+)
 FREQUENCY = (
     *AMOUNT,
     whole("freq counts identical rows, which a survey weight does not: pass survey=."),
@@ -99,6 +109,10 @@ OFFSET = (
     FINITE,
     Rule(f"within ±{MAX_OFFSET}", _extreme, "An offset is a log; exposure= takes the log for you."),
 )
+
+
+def of_response(family: Family) -> tuple[Rule, ...]:
+    return (COUNT if family.whole_counts else AMOUNT) + (POSITIVE,) * family.least_count
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,6 @@ def schema(
     """
     import pandera.polars as pa
 
-    whole_counts = family_named(family).whole_counts
     measures = {"exposure": exposure, "weights": weights, "freq": freq}
 
     spec_for = partial(make_spec, formula, family=family, measures=measures, zero=zero)
@@ -144,7 +143,7 @@ def schema(
         name: [*rules.OFFSET] for name in formula_columns(formula, zero) if name not in (".", "pi")
     }
     for names, own in (
-        (response, rules.COUNT if whole_counts else rules.AMOUNT),
+        (response, rules.of_response(family_named(family))),
         (measure_columns(exposure), rules.EXPOSURE),
         (measure_columns(weights), rules.AMOUNT),
         (measure_columns(freq), rules.FREQUENCY),

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from polars_poisson.core.columns import require_columns
-from polars_poisson.core.errors import FormulaError, UsageError, suggestion
+from polars_poisson.core.errors import DataError, FormulaError, UsageError, suggestion
 from polars_poisson.core.levels import label
 from polars_poisson.data.measures import Measure, measure_columns
 from polars_poisson.data.penalty import Penalty
@@ -15,9 +15,10 @@ from polars_poisson.data.sampling import Sampling
 from polars_poisson.data.survey import Survey
 from polars_poisson.families import FAMILIES, family_named
 from polars_poisson.families.base import Family
+from polars_poisson.formula.compiler import Schema, is_date
 from polars_poisson.formula.from_polars import as_arithmetic
 from polars_poisson.formula.syntax import Node, parse_expression, parse_formula
-from polars_poisson.formula.terms import Formula, Variable, read_formula
+from polars_poisson.formula.terms import Formula, Part, Variable, read_formula
 
 # In a spec, a measure is a piece of formula wherever it can be, so that it can be saved.
 ModelMeasure = Node | pl.Expr
@@ -70,6 +71,18 @@ class Spec:
     sampling: Sampling | None = None
     mean_weight: float = 1.0  # Of a survey, whose statistics are given for weights that average 1.
     derived: Mapping[str, pl.Expr] = field(default_factory=dict)  # Columns for variables to read.
+    dates: tuple[str, ...] = ()  # The columns of numeric terms that hold dates, read as years.
+
+    def require_same_time_scale(self, schema: Schema) -> None:
+        """A count of days in place of a date, or the reverse, would be scored as years."""
+        bare = [v.source for v in self.formula.variables if not v.reads_levels]
+        for name in [*self.dates, *(node.value for node in bare if node.kind == "name")]:
+            dtype, was_date = schema.get(name, pl.Null()), name in self.dates
+            if dtype.is_numeric() if was_date else is_date(dtype):
+                raise DataError(
+                    f"The model was fitted with {'dates' if was_date else 'numbers'} in {name!r}, "
+                    f"but it now holds {dtype}. Convert it as it was for the fit."
+                )
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -113,7 +126,9 @@ def check_zero(family: Family, zero: str | None) -> None:
 
 
 def families_with_zero() -> str:
-    return " or ".join(f"family={name!r}" for name, own in FAMILIES.items() if "zero" in own.parts)
+    return "family=" + " or ".join(
+        repr(name) for name, own in FAMILIES.items() if own.has_components
+    )
 
 
 def _check_shrinkage(formula: Formula, family: Family) -> None:
@@ -167,17 +182,26 @@ def make_spec(
         reserved += [*survey.keys, *measure_columns(survey.fpc)]
     require_columns(reserved, schema)
     named = {**(levels or {}), **(reference if isinstance(reference, Mapping) else {})}
-    zero = zero or "~ 1" if "zero" in kind.parts else None
+    zero = zero or kind.default_zero
     parsed = read_formula(
         formula, schema, zero=zero, factors=schema if is_table else named, reserved=reserved
     )
+    later = [parsed.parts[0]] * (kind.has_components and not zero) + [Part((), True)] * (
+        "theta" in kind.parts
+    )
+    parsed = replace(parsed, parts=(*parsed.parts, *later))
     parsed = penalty.applied_to(parsed) if penalty else parsed
     _check_shrinkage(parsed, kind)
+    if survey and parsed.has_smooths and kind.has_likelihood:
+        raise UsageError(
+            f"With survey= and family={kind.name!r}, the smoothness of s() would depend on the "
+            "scale of the weights. Use the default family, or write the curve with ns()."
+        )
     if parsed.parts[0].absorbed and not kind.takes_absorbed:
         others = " + ".join(parsed.variables[i].source.text for i in parsed.parts[0].absorbed)
         fix = (
             f"For the zero part, which R's pscl puts there, pass zero={'~ ' + others!r}."
-            if zero
+            if kind.has_components
             else "Make them terms, or use family='poisson' with vcov='HC1'."
         )
         raise UsageError(
@@ -198,6 +222,7 @@ def make_spec(
         first = {key: label(v) for name, v in (reference or {}).items() for key in keys(name)}
     order = {key: list(map(label, v)) for name, v in (levels or {}).items() for key in keys(name)}
     own = {role: _for_model(measure, schema) for role, measure in given.items()}
+    numeric = {n.value for v in parsed.variables if not v.reads_levels for n in v.source.names()}
     return Spec(
         parsed,
         kind,
@@ -212,4 +237,5 @@ def make_spec(
         penalty,
         survey,
         survey.computed(schema) if survey else {},
+        dates=tuple(name for name in schema if name in numeric and is_date(schema[name])),
     )

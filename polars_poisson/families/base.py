@@ -9,9 +9,10 @@ import numpy as np
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.blocks import Block
-from polars_poisson.core.group_axis import PerGroup
+from polars_poisson.core.group_axis import PerGroup, along_rows
+from polars_poisson.families.counts import POISSON_THETA, Counts
 from polars_poisson.families.special import count_mean
-from polars_poisson.solver.climbing import Problem
+from polars_poisson.solver.climbing import Problem, Refit, climb
 from polars_poisson.solver.objective import CurvatureSlopes, RowModel
 from polars_poisson.solver.solution import Predictor, Solution
 
@@ -25,8 +26,15 @@ class Family(RowModel, ABC):
 
     name: ClassVar[str]
     title: ClassVar[str]
+    # A part named "theta" is a constant, which tables leave out.
     parts: ClassVar[tuple[str, ...]] = ("count",)
+    # The formula of a zero part that is not given. None stands for the count part's terms.
+    default_zero: ClassVar[str | None] = None
     whole_counts: ClassVar[bool] = True
+    least_count: ClassVar[int] = 0
+    has_leverage: ClassVar[bool] = True
+    # Whether a row's own distribution is not one that a mean and a variance can stand for.
+    modifies_zero: ClassVar[bool] = False
     # Whether the totals of a cell say all that its rows say about the coefficients.
     sums_suffice: ClassVar[bool] = False
     takes_absorbed: ClassVar[bool] = False
@@ -41,10 +49,16 @@ class Family(RowModel, ABC):
     at_boundary: ClassVar[str | None] = None
     # The families to try when the counts vary more than this one allows.
     remedies: ClassVar[tuple[str, ...]] = ()
+    # Whether a rate is the same at any exposure.
+    is_proportional: ClassVar[bool] = True
     # Why the named coefficients have no estimate, if they drift without separation.
     drift_message: ClassVar[str] = "{names} cannot be estimated."
 
     per_group: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def has_components(self) -> bool:
+        return "zero" in self.parts
 
     @property
     def theta(self) -> PerGroup:
@@ -61,8 +75,8 @@ class Family(RowModel, ABC):
     def from_start(self, problem: Problem, predictors: Sequence[Predictor]) -> Solution:
         """The same, from predictors that are near it."""
 
-    @abstractmethod
-    def variance(self, etas: Sequence[Array], mean: Array) -> Array: ...
+    def variance(self, etas: Sequence[Array], exposure: Array | None) -> Array:
+        return self.counts(etas, exposure).variance
 
     @abstractmethod
     def probability(self, k: Array, etas: Sequence[Array], exposure: Array | None) -> Array: ...
@@ -78,9 +92,30 @@ class Family(RowModel, ABC):
         """The deviance of the `constant` predictor, given what it is under the Poisson."""
         return poisson if self.has_deviance else np.nan * poisson
 
-    def for_profile(self) -> "Family | None":
-        """The family with its extra parameter held, or None if there are no profile limits."""
-        return self if len(self.parts) == 1 else None
+    def for_profile(self) -> "Family":
+        """With any parameter held that is none of the `parts`."""
+        return self
+
+    def near(self, problem: Problem, predictors: Sequence[Predictor]) -> Solution:
+        """The nearest maximum."""
+        return climb(problem, self, predictors)
+
+    def to_start_from(self) -> "Family":
+        """The family to fit first, while a parameter of this one is unknown."""
+        return self
+
+    def with_effects(self, problem: Problem, refit: Refit) -> Solution | None:
+        """Beside absorbed factors, the fit of a parameter that is none of the `parts`, if any."""
+        return None
+
+    def counts(self, etas: Sequence[Array], exposure: Array | None) -> Counts:
+        """The distribution before any change to its zeros."""
+        theta = along_rows(np.nan_to_num(self.theta, nan=POISSON_THETA, posinf=POISSON_THETA))
+        return Counts(count_mean(etas[0], exposure), theta)
+
+    def positive_share(self, etas: Sequence[Array], counts: Counts) -> Array:
+        """The probability of each count above zero, as a multiple of that in `counts`."""
+        return np.ones(counts.mean.shape)
 
     def observed(self) -> RowModel:
         """The full loss and the observed curvature, with log theta as a second predictor if any."""
@@ -100,12 +135,16 @@ class Family(RowModel, ABC):
     def mean(self, etas: Sequence[Array], exposure: Array | None) -> Array:
         return count_mean(etas[0], exposure)
 
-    def log_mean_slopes(self, etas: Sequence[Array]) -> tuple[Array | None, ...]:
+    def log_mean_slopes(
+        self, etas: Sequence[Array], exposure: Array | None
+    ) -> tuple[Array | None, ...]:
         """The derivative of the log mean by each predictor. None stands for one."""
         return (None,)
 
-    def has_run_off(self, predictors: Sequence[Predictor], etas: Sequence[Array]) -> Array | bool:
-        """Which rows have a mean that only a drifting coefficient keeps from zero."""
+    def has_run_off(
+        self, predictors: Sequence[Predictor], etas: Sequence[Array], exposure: Array | None
+    ) -> Array | bool:
+        """Which rows have a mean that only a drifting coefficient keeps from its least value."""
         return False
 
     def objection(self, response: str, zeros: PerGroup) -> tuple[PerGroup, str]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polars_poisson.core.arrays import Array, floats, scaled, total
-from polars_poisson.core.blocks import Block
+from polars_poisson.core.blocks import Block, Source
 from polars_poisson.core.group_axis import PerGroup, along_rows, chosen, revised
 from polars_poisson.core.parallel import Largest
 from polars_poisson.families.base import Family
@@ -35,7 +35,7 @@ from polars_poisson.families.theta import (
     half_deviance,
     saturated_gap,
 )
-from polars_poisson.solver.climbing import Problem, climb, climb_cold, constant
+from polars_poisson.solver.climbing import Problem, Refit, climb, climb_cold, constant
 from polars_poisson.solver.linalg import dips
 from polars_poisson.solver.newton import ROUGH_LOSS
 from polars_poisson.solver.objective import CurvatureSlopes, RowTerms
@@ -48,6 +48,8 @@ _HUGE_THETA = 1e6
 _LEAST_START = 0.02
 # A gain in loss below the first, or a slope at the boundary below the second, is rounding error.
 _TIE, _FLAT = 1e-7, 1e-9
+# Beside absorbed factors: the most turns, a settled log theta, and the slowest rate to extrapolate.
+_THETA_ROUNDS, _SAME_THETA, _SLOWEST = 100, 1e-8, 0.98
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ class NegativeBinomial(Family):
 
     name, title = "negbin", "Negative binomial regression"
     extra_parameters, at_boundary = 1, POISSON.name
-    takes_shrinkage = True
+    takes_absorbed = takes_shrinkage = True
     per_group = ("size",)
 
     @property
@@ -112,13 +114,39 @@ class NegativeBinomial(Family):
                     return settled
         return _from_poisson(problem, POISSON.from_start(problem, predictors))
 
+    def to_start_from(self) -> Family:
+        return POISSON if np.isnan(self.size) else self
+
+    def with_effects(self, problem: Problem, refit: Refit) -> Solution | None:
+        """Theta and the means take turns, as in `glm.nb`. Secant steps speed that up."""
+        if not np.isnan(self.size):
+            return None
+
+        def best_theta(family: Family, means: Source) -> Solution:
+            return family.from_start(
+                replace(problem, source=means, designs=(fixed.design,)), [fixed]
+            )
+
+        fixed = constant(0.0, free=False)
+        found, tried = best_theta(self, refit(None)), list[tuple[float, float]]()
+        for _ in range(_THETA_ROUNDS):
+            if np.isinf(found.family.theta) and not tried:
+                return found
+            log_theta = np.log(min(found.family.theta, _HUGE_THETA**2))
+            given, answered = np.diff(tried[-2:], axis=0)[0] if len(tried) > 1 else (0, 0)
+            if given and -1 < (rate := answered / given) < _SLOWEST:
+                log_theta += np.clip((log_theta - tried[-1][0]) * rate / (1 - rate), -1, 1)
+            found = best_theta(
+                found.family, refit(NegativeBinomial(np.exp(log_theta), expected=False))
+            )
+            tried.append((log_theta, np.log(min(found.family.theta, _HUGE_THETA**2))))
+            if abs(tried[-1][1] - log_theta) < 30 * max(problem.precision.change, _SAME_THETA):
+                return found
+        return replace(found, converged=False)
+
     def null_deviance(self, problem: Problem, constant: Predictor, poisson: PerGroup) -> PerGroup:
         parts = problem.for_loss(), self.for_profile(), [constant]
         return revised(poisson, np.isfinite(self.size), lambda pick: climb(*pick(parts)).loss)
-
-    def variance(self, etas: Sequence[Array], mean: Array) -> Array:
-        variance: Array = mean + mean**2 / self._theta
-        return variance
 
     def score_cumulants(self, etas: Sequence[Array], exposure: Array | None) -> tuple[Array, Array]:
         mean = count_mean(etas[0], exposure)

@@ -66,9 +66,6 @@ class Poisson(Family):
     def curvature_slopes(self, block: Block, eta: Array) -> CurvatureSlopes:
         return CurvatureSlopes(weights := self.curvature(block, [eta]), weights, weights)
 
-    def variance(self, etas: Sequence[Array], mean: Array) -> Array:
-        return mean
-
     def score_cumulants(self, etas: Sequence[Array], exposure: Array | None) -> tuple[Array, Array]:
         mean = count_mean(etas[0], exposure)
         return mean, mean

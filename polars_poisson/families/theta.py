@@ -8,6 +8,7 @@ import numpy as np
 
 from polars_poisson.core.arrays import Array, Scatter, floats, or_ones, scaled, total
 from polars_poisson.core.blocks import Block
+from polars_poisson.families.counts import Pieces
 from polars_poisson.families.special import TINY, by_count, log_ratio, positive_mean, stirling_error
 from polars_poisson.solver.linalg import dips
 from polars_poisson.solver.objective import RowModel, RowTerms
@@ -50,6 +51,22 @@ def _gap_and_slopes(y: Array, theta: Array) -> tuple[Array, Array, Array]:
     return saturated_gap(y, theta), first + slope, bend - first * (1 / theta + 1 / (theta + y))
 
 
+def negbin_pieces(counts: Array, mean: Array, theta: Array) -> Pieces:
+    """By the log mean and by log theta."""
+    gap, slope, bend = by_count(counts, lambda own: _gap_and_slopes(own, theta))
+    y = floats(counts)
+    spread, shifted = theta + mean, theta + y
+    half, log_shift = half_deviance(y, mean, theta)
+    u, share = (y - mean) / spread, theta * mean / spread
+    by_theta = theta * (log_shift - u + slope)
+    curvatures = (
+        share * (shifted / spread),
+        -share * u,
+        -by_theta - theta**2 * (u * u / shifted + bend),
+    )
+    return Pieces(2 * (half - gap), (theta * u, by_theta), curvatures)
+
+
 class FreeTheta(RowModel):
     """The negative binomial with log theta as a second, constant, linear predictor."""
 
@@ -57,20 +74,10 @@ class FreeTheta(RowModel):
         return np.full(travelled.shape, 2.0)
 
     def terms(self, block: Block, etas: Sequence[Array]) -> RowTerms:
-        theta = np.exp(etas[1][..., :1])
-        y, mass, mean = floats(block.y), block.mass, positive_mean(etas[0], block.exposure)
-        gap, slope, bend = by_count(block.y, lambda counts: _gap_and_slopes(counts, theta))
-        spread, shifted = theta + mean, theta + y
-        half, log_shift = half_deviance(y, mean, theta)
-        u, share = (y - mean) / spread, theta * mean / spread
-        by_theta = theta * (log_shift - u + slope)
-        curvatures = (
-            share * (shifted / spread),
-            -share * u,
-            -by_theta - theta**2 * (u * u / shifted + bend),
-        )
-        loss = 2 * total(half - gap, mass)
-        return RowTerms.weighted(loss, np.nan * loss, (theta * u, by_theta), curvatures, mass)
+        mean, theta = positive_mean(etas[0], block.exposure), np.exp(etas[1][..., :1])
+        losses, scores, curvatures = negbin_pieces(block.y, mean, theta)
+        loss = total(losses, block.mass)
+        return RowTerms.weighted(loss, np.nan * loss, scores, curvatures, block.mass)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The zero-inflated Poisson, and the search for its highest maximum.
+"""Zero-inflated counts, and the search for their highest maximum.
 
 A zero is either a count or structural, and each choice can be a maximum of its own: one far row
 with no events may bend the whole count part, or be written off. So the climb starts from several
@@ -8,28 +8,31 @@ readings of the zeros, unless the data is large and no row has much say in its o
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from itertools import combinations_with_replacement
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import scipy
 
 from polars_poisson.core.arrays import Array, floats, or_ones, scaled, total
 from polars_poisson.core.blocks import BLOCK_ROWS, Block, Source
-from polars_poisson.core.group_axis import PerGroup, along_rows, chosen
+from polars_poisson.core.group_axis import PerGroup, along_rows
 from polars_poisson.core.parallel import Largest
-from polars_poisson.families.base import Family
+from polars_poisson.families.counts import Counts, Pieces
+from polars_poisson.families.modified import (
+    RUN_OFF,
+    Modified,
+    WithTheta,
+    central_moments,
+    with_zero_part,
+)
 from polars_poisson.families.poisson import POISSON
 from polars_poisson.families.special import (
-    HUGE,
-    TINY,
     count_mean,
     logistic,
-    poisson_deviance,
-    positive_mean,
 )
-from polars_poisson.solver.climbing import Problem, Regression, climb, climb_cold, shifted
+from polars_poisson.solver.climbing import Problem, Regression, climb_cold, shifted
 from polars_poisson.solver.newton import ROUGH_LOSS
-from polars_poisson.solver.objective import RowTerms
 from polars_poisson.solver.products import Form, Products
 from polars_poisson.solver.solution import Predictor, Solution, free_slices
 from polars_poisson.solver.systems.dense import joint_matrix
@@ -42,104 +45,96 @@ _SWAYING_VARIANCE = 1.0
 # The weight left to zeros in the start that writes them off. It keeps the rank as it is.
 _WRITTEN_OFF = 1e-9
 _TILTED_COLUMNS, _TILT = 6, 3.0
-# A gain in loss below this is within the precision of a fit at its boundary.
-_TIE = 1e-6
-# Beyond these log odds, a zero part that is at its boundary has run off to certainty.
-_CERTAIN_ZERO = 12.0
-# A coefficient is adrift if its last step, or its error, could move a row by more than these.
-_DRIFTING_STEP, _DRIFTING_ERROR = 0.1, 1e5
 # A column whose variance is below this share of its squared mean is constant.
 _CONSTANT = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
-class ZeroInflated(Family):
+class ZeroInflated(Modified):
     """Poisson counts mixed with structural zeros, whose log odds are the second predictor."""
 
-    name, title, parts = "zip", "Zero-inflated Poisson regression", ("count", "zero")
-    has_maximum = has_deviance = False
-    remedies = ("negbin",)
+    name, title = "zip", "Zero-inflated Poisson regression"
+    parts: ClassVar[tuple[str, ...]] = ("count", "zero")
+    default_zero = "~ 1"
+    remedies: ClassVar[tuple[str, ...]] = ("zinb",)
     drift_message = (
         "The zero part is at its boundary: the probability of a structural zero runs to 0 or 1 for "
-        "some or all rows, so {names} cannot be estimated. Simplify zero=, or use family='poisson'."
+        "some or all rows, so {names} cannot be estimated. Simplify zero=, or use a family without "
+        "it."
     )
 
-    def terms(self, block: Block, etas: Sequence[Array]) -> RowTerms:
-        y, mass, is_zero = floats(block.y), block.mass, block.y == 0
-        # A far row can be written off as a structural zero, whatever its mean.
-        mean = np.minimum(positive_mean(etas[0], block.exposure), HUGE)
-        prior, prior_cost = logistic(etas[1])
-        # Given a zero, the log odds that it is a count and not structural.
-        counted, counted_gain = logistic(-mean - etas[1])
-        posterior, at_risk = (1 - counted) * is_zero, np.where(is_zero, counted * mean, mean)
-        own = np.where(is_zero, -2 * (etas[1] + counted_gain), poisson_deviance(y, mean))
-        expected = mean * (1 - prior)
-        pearson = total((y - expected) ** 2 / (expected * (1 + prior * mean) + TINY), mass)
-        doubt = posterior * counted
-        curvatures = at_risk * (1 - posterior * mean), -doubt * mean, prior * (1 - prior) - doubt
-        scores = y - at_risk, posterior - prior
-        return RowTerms.weighted(
-            total(own + 2 * prior_cost, mass), pearson, scores, curvatures, mass
+    def modified(
+        self, block: Block, etas: Sequence[Array], counts: Counts, own: Pieces
+    ) -> tuple[Pieces, Array]:
+        is_zero, (prior, prior_cost) = block.y == 0, logistic(etas[1])
+        # Given a zero, the chance that it is a count and not structural.
+        counted, counted_gain = logistic(-own.loss / 2 - etas[1])
+        counted = np.where(is_zero, counted, 1.0)
+        doubt = counted * (1 - counted)
+        shared = [doubt * score for score in own.scores]
+        pairs = zip(
+            own.curvatures, combinations_with_replacement(range(len(shared)), 2), strict=True
         )
+        curvatures = tuple(counted * c - shared[i] * own.scores[j] for c, (i, j) in pairs)
+        own = own._replace(scores=tuple(counted * s for s in own.scores), curvatures=curvatures)
+        loss = np.where(is_zero, -2 * (etas[1] + counted_gain), own.loss) + 2 * prior_cost
+        return with_zero_part(
+            own, loss, 1 - counted - prior, shared, prior * (1 - prior) - doubt
+        ), 1 - prior
 
-    def longest_step(self, travelled: Array) -> Array:
-        """A steep zero part is far away, so steps may double the way that has been made."""
-        return np.asarray(np.maximum(4.0, travelled))
+    def positive_share(self, etas: Sequence[Array], counts: Counts) -> Array:
+        return np.asarray(scipy.special.expit(-etas[1]))
 
-    def structural(self, etas: Sequence[Array]) -> Array:
-        probability: Array = scipy.special.expit(etas[1])
-        return probability
-
-    def mean(self, etas: Sequence[Array], exposure: Array | None) -> Array:
-        mean: Array = count_mean(etas[0], exposure) * scipy.special.expit(-etas[1])
-        return mean
-
-    def log_mean_slopes(self, etas: Sequence[Array]) -> tuple[Array | None, ...]:
-        return None, -self.structural(etas)
-
-    def variance(self, etas: Sequence[Array], mean: Array) -> Array:
-        variance: Array = mean * (1 + np.exp(etas[1]) * mean)
-        return variance
+    def log_mean_slopes(
+        self, etas: Sequence[Array], exposure: Array | None
+    ) -> tuple[Array | None, ...]:
+        return None, -scipy.special.expit(etas[1]), *(0 * eta for eta in etas[2:])
 
     def score_cumulants(self, etas: Sequence[Array], exposure: Array | None) -> tuple[Array, Array]:
-        mean, at_risk = count_mean(etas[0], exposure), scipy.special.expit(-etas[1])
-        # A zero scores as a Poisson zero would, times the chance that it is one.
-        none, share = np.exp(-mean), scipy.special.expit(-etas[1] - mean)
-        second = at_risk * (mean - none * mean**2 * (1 - share))
-        fourth = at_risk * (mean + 3 * mean**2 - none * mean**4 * (1 - share**3))
+        counts = self.counts(etas, exposure)
+        mean, at_risk, (second, _, fourth) = (
+            counts.mean,
+            self.positive_share(etas, counts),
+            central_moments(counts),
+        )
+        # A zero scores as a count of zero would, times the chance that it is one.
+        none, share = np.exp(counts.log_zero), scipy.special.expit(counts.log_zero - etas[1])
+        size = 1 / (1 + mean / counts.theta)
+        second = at_risk * (second - none * mean**2 * (1 - share)) * size**2
+        fourth = at_risk * (fourth - none * mean**4 * (1 - share**3)) * size**4
         return second, fourth - 3 * second**2
 
-    def probability(self, k: Array, etas: Sequence[Array], exposure: Array | None) -> Array:
-        share = self.structural(etas)
-        mixed: Array = (1 - share) * POISSON.probability(k, etas, exposure) + share * (k == 0)
-        return mixed
-
-    def has_run_off(self, predictors: Sequence[Predictor], etas: Sequence[Array]) -> Array:
-        return along_rows(predictors[1].separated.any(axis=-1)) & (etas[1] > _CERTAIN_ZERO)
+    def has_run_off(
+        self, predictors: Sequence[Predictor], etas: Sequence[Array], exposure: Array | None
+    ) -> Array:
+        return along_rows(predictors[1].separated.any(axis=-1)) & (etas[1] > RUN_OFF)
 
     def objection(self, response: str, zeros: PerGroup) -> tuple[PerGroup, str]:
         return (
             zeros == 0,
-            f"{response} has no zeros, so there are none to inflate. Use family='poisson'.",
+            f"{response} has no zeros, so there are none to inflate. Use family='poisson' or "
+            "'negbin'.",
         )
 
-    def from_scratch(self, problem: Problem, predictors: Sequence[Predictor]) -> Solution:
-        poisson = climb_cold(replace(problem, precision=ROUGH_LOSS), POISSON, predictors[0])
-        return self.from_start(problem, _inflated(problem.source, poisson, predictors[1]))
+    def first_start(self, problem: Problem, predictors: Sequence[Predictor]) -> list[Predictor]:
+        count, zero, *theta = predictors
+        poisson = climb_cold(replace(problem, precision=ROUGH_LOSS), POISSON, count)
+        return [*_inflated(problem.source, poisson, zero), *theta]
 
-    def from_start(self, problem: Problem, predictors: Sequence[Predictor]) -> Solution:
-        best = climb(problem, self, predictors, limit=200)
+    def other_starts(
+        self, problem: Problem, predictors: Sequence[Predictor], best: Solution
+    ) -> Iterator[list[Predictor]]:
         is_large = not problem.is_small and best.converged
         if not (is_large and (problem.is_pilot or not _is_swayed(problem.source, best))):
-            count, zero = predictors
-            for start in _other_starts(problem, count, zero.at_zero()):
-                other = climb(problem, self, start, limit=200)
-                # Of two that are level, one that has converged is the better.
-                margin = np.where(best.converged | ~other.converged, _TIE, -_TIE)
-                best = chosen(
-                    (other.loss < best.loss - margin) | ~np.isfinite(best.loss), other, best
-                )
-        return replace(_with_drift(best), deviance=best.loss * np.nan)
+            count, zero, *theta = predictors
+            yield from ([*start, *theta] for start in _other_starts(problem, count, zero.at_zero()))
+
+
+@dataclass(frozen=True, eq=False)
+class ZeroInflatedNegbin(WithTheta, ZeroInflated):
+    name, title = "zinb", "Zero-inflated negative binomial regression"
+    parts = ("count", "zero", "theta")
+    twin, at_boundary = ZeroInflated(), ZeroInflated.name
 
 
 def _zero_sums(poisson: Solution, block: Block) -> Array:
@@ -165,7 +160,7 @@ def _without_zeros(kernel: Callable[[Block], T], block: Block) -> T:
 
 
 @dataclass(frozen=True)
-class _EventRows:
+class EventRows:
     source: Source
 
     per_group = ("source",)
@@ -186,7 +181,7 @@ def _logistic_sums(zero: Predictor, block: Block) -> Regression:
 def _other_starts(problem: Problem, count: Predictor, zero: Predictor) -> Iterator[list[Predictor]]:
     source, rough = problem.source, replace(problem, precision=ROUGH_LOSS)
     poisson = climb_cold(rough, POISSON, count)
-    positive = replace(rough, source=_EventRows(source), mean=np.maximum(problem.mean, 2))
+    positive = replace(rough, source=EventRows(source), mean=np.maximum(problem.mean, 2))
     events = climb_cold(positive, POISSON, count)
     regressed = source.reduce(partial(_logistic_sums, zero)).added_to(zero)
     inflated = _inflated(source, poisson, zero)
@@ -197,6 +192,8 @@ def _other_starts(problem: Problem, count: Predictor, zero: Predictor) -> Iterat
     yield [poisson.count, shifted(source, zero, -_TILT)]
     for tilted in _tilted(source, inflated[1]):
         yield [poisson.count, tilted]
+    if problem.is_small:
+        yield from ([poisson.count, step] for step in _steps(source, zero))
 
 
 class _ColumnSums(NamedTuple):
@@ -224,16 +221,36 @@ def _tilted(source: Source, zero: Predictor) -> Iterator[Predictor]:
             yield shifted(source, moved, -slope * means[..., k] - _TILT / 2)
 
 
+def _beyond_events(zero: Predictor, block: Block) -> tuple[Largest, Largest]:
+    """On either side of each column: the outermost row with events, and the nearest zero beyond."""
+    columns = Products(zero.design, block).solver_rows()[..., zero.free[:_TILTED_COLUMNS]]
+    sides, is_real = np.stack([columns, -columns], axis=-3), block.multiplicity > 0
+    edge = np.where(((block.y > 0) & is_real)[..., None, :, None], sides, -np.inf).max(axis=-2)
+    beyond = (sides > edge[..., None, :]) & is_real[..., None, :, None]
+    return Largest(edge), Largest(np.where(beyond, -sides, -np.inf).max(axis=-2))
+
+
+def _steps(source: Source, zero: Predictor) -> Iterator[Predictor]:
+    """Zero parts that write off just the zeros beyond all events, along one column."""
+    edges, nearest = (own.value for own in source.reduce(partial(_beyond_events, zero)))
+    gaps = -nearest - edges
+    for side, k in np.argwhere(np.isfinite(gaps).reshape(-1, *gaps.shape[-2:]).any(axis=0)):
+        is_there = np.isfinite(gaps[..., side, k]) & (gaps[..., side, k] > 0)
+        slope = np.where(is_there, 2 * _TILT / gaps[..., side, k], 0.0)
+        move = along_rows(slope * (1 - 2 * side)) * (np.arange(len(zero.free)) == k)
+        yield shifted(source, zero.moved(move), -slope * edges[..., side, k] - _TILT)
+
+
 def _variance_of_zeros(solution: Solution, forms: Sequence[Form], block: Block) -> Largest:
     if not len(zeros := block.take(np.flatnonzero(block.y == 0))):
         return Largest(0.0)
-    pairs = zip(solution.predictors, forms, strict=True)
+    pairs = zip(solution.predictors, forms, strict=False)
     return Largest(max(Products(p.design, zeros).quadratic(form).max() for p, form in pairs))
 
 
 def _is_swayed(source: Source, solution: Solution) -> bool:
     predictors, covariance = solution.predictors, solution.bread
-    pairs = list(zip(predictors, free_slices(predictors), strict=True))
+    pairs = list(zip(predictors, free_slices(predictors), strict=True))[:2]
     # A bound on any row's error often saves the pass. A row has one column of each term.
     reach = solution.extents * np.sqrt(np.abs(covariance.diagonal()))
     bounds = (
@@ -248,20 +265,3 @@ def _is_swayed(source: Source, solution: Solution) -> bool:
     forms = [Form.of(p.design, p.free, covariance[part, part]) for p, part in pairs]
     largest = source.reduce(partial(_variance_of_zeros, solution, forms), solution.block_rows)
     return not largest.value < _SWAYING_VARIANCE
-
-
-def _with_drift(solution: Solution) -> Solution:
-    """Coefficients that are still moving when the likelihood has settled are at a boundary."""
-    if not np.any(solution.converged):
-        return solution
-    errors = np.sqrt(np.abs(solution.bread.diagonal(0, -2, -1)))
-    reach = np.maximum(np.abs(solution.last_step) / _DRIFTING_STEP, errors / _DRIFTING_ERROR)
-    is_loose = (reach * solution.extents > 1) & along_rows(solution.converged)
-    predictors = []
-    for predictor, part in zip(solution.predictors, free_slices(solution.predictors), strict=True):
-        design = predictor.design
-        made_of = design.to_model(design.spread(np.eye(len(predictor.free)), predictor.free)) != 0
-        predictors.append(
-            replace(predictor, separated=predictor.separated | (is_loose[..., part] @ made_of))
-        )
-    return replace(solution, predictors=tuple(predictors))

@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from polars_poisson.core.arrays import Array
 from polars_poisson.core.columns import column
 from polars_poisson.core.errors import DataError, suggestion
 from polars_poisson.core.levels import is_text, label_expr, natural_key
@@ -22,6 +23,8 @@ _YEAR_MILLISECONDS = 365.25 * 86_400_000
 OFF_DIAGONAL = "(off diagonal)"
 WHOLE_TERM_FUNCTIONS = ("offset", "scale", "poly", "ns", "s", "score")
 
+# The relative error of an angle. A sine below it is 0, as sin(2 * pi * year) is, and not noise.
+_ANGLE_ROUNDING = 2e-15
 _ELEMENTWISE = ("log", "log1p", "log10", "sqrt", "exp", "abs", "floor", "sin", "cos")
 _FUNCTIONS = (*_ELEMENTWISE, "I", "C", "factor", "clip", "cut", "diag", "symm")
 _REPLACEMENTS = {
@@ -205,7 +208,12 @@ class Compiler:
     def _call(self, node: Node) -> Typed:
         name = node.value
         if name in _ELEMENTWISE:
-            return getattr(self.number(arguments(node, "x")["x"]), name)(), pl.Float64()
+            given = self.number(arguments(node, "x")["x"])
+            value: pl.Expr = getattr(given, name)()
+            if name in ("sin", "cos"):
+                is_rounding = value.abs() < _ANGLE_ROUNDING * given.abs()
+                value = pl.when(is_rounding).then(0.0).otherwise(value)
+            return value, pl.Float64()
         if name == "I":
             return self.typed(arguments(node, "x")["x"])
         if name == "clip":
@@ -253,6 +261,14 @@ def _instead_of(function: str) -> str:
 
 def is_date(dtype: pl.DataType) -> bool:
     return isinstance(dtype, pl.Date | pl.Datetime)
+
+
+def from_years(years: Array, dtype: pl.DataType) -> pl.Series:
+    """The dates that a formula reads as these numbers."""
+    milliseconds = pl.Series((years - 1970) * _YEAR_MILLISECONDS)
+    if dtype == pl.Date:
+        return (milliseconds / 86_400_000).round().cast(pl.Int32).cast(dtype)
+    return milliseconds.round().cast(pl.Int64).cast(pl.Datetime("ms", "UTC")).cast(dtype)
 
 
 def holds_numbers(dtype: pl.DataType) -> bool:

@@ -22,13 +22,15 @@ INTERCEPT, SPARE = "(Intercept)", "(a new level)"
 class Learnt:
     """A variable with its levels (as labels, reference first) or its basis.
 
-    `scores` holds the number that stands for each level of a `score()`.
+    `scores` holds the number that stands for each level of a `score()`. `moved_from` is the
+    place that the reference had before it was moved to the front.
     """
 
     variable: Variable
     levels: pl.Series | None = None
     basis: Basis | None = None
     scores: Array | None = None
+    moved_from: int = 0
 
     per_group = ("basis",)
 
@@ -46,6 +48,12 @@ class Learnt:
         if self.is_factor and self.levels is not None:
             return len(self.levels) + self.has_spare
         return len(self.basis.roughness) if isinstance(self.basis, Smooth) else self.variable.degree
+
+    @property
+    def own_order(self) -> Array:
+        """The codes, with the reference back in its place."""
+        count = 0 if self.levels is None else len(self.levels)
+        return np.insert(np.arange(1, count), min(self.moved_from, count - 1), 0)
 
     @property
     def has_spare(self) -> bool:

@@ -6,6 +6,7 @@ from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
+import polars as pl
 import scipy
 
 from polars_poisson.core.arrays import Array
@@ -13,7 +14,7 @@ from polars_poisson.core.group_axis import PerGroup, taken
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.totals import LevelTotals
 from polars_poisson.formula.centring import uncentring
-from polars_poisson.formula.encoding import SPARE, Coefficient, Encoding
+from polars_poisson.formula.encoding import SPARE, Coefficient, Encoding, Learnt
 from polars_poisson.inference.covariance.base import Covariance
 from polars_poisson.inference.statistics import Statistics
 from polars_poisson.solver.design import Design, Layout, lay_out
@@ -118,10 +119,10 @@ class Estimates:
 
     @cached_property
     def is_listed(self) -> Array:
-        """The columns that `tidy` shows: not those of curves, random effects or new levels."""
+        """What `tidy` shows: no columns of theta, curves, random effects or new levels."""
         part = self.encoding.parts[0]
         if not part.shrunk:
-            return np.ones(len(self.names), bool)
+            return np.array([self.spec.family.parts[k] != "theta" for k, _ in self.names], bool)
         if self.spec.penalty:
             return np.array([SPARE not in (name.level or "") for _, name in self.names])
         return np.array([name.term not in part.shrunk for _, name in self.names], bool)
@@ -227,9 +228,7 @@ class Estimates:
         own, is_owned = taken(self, at), self.status[at] != Status.ABSENT
         totals = [levels.take(np.flatnonzero(levels.exposure)) for levels in own.level_totals]
         levels = (item.values for item in totals)
-        learnt = [
-            replace(i, levels=next(levels)) if i.is_factor else i for i in own.encoding.learnt
-        ]
+        learnt = [_among(i, next(levels)) if i.is_factor else i for i in own.encoding.learnt]
         encoding = replace(own.encoding, learnt=tuple(learnt))
         predictors = tuple(
             _narrowed(predictor, design_of(encoding, k, 1), columns)
@@ -246,6 +245,11 @@ class Estimates:
             covariance=own.covariance.among(active),
             level_totals=totals,
         )
+
+
+def _among(item: Learnt, levels: pl.Series) -> Learnt:
+    earlier = np.count_nonzero(item.positions(levels) <= item.moved_from) if item.moved_from else 1
+    return replace(item, levels=levels, moved_from=int(earlier) - 1)
 
 
 def _narrowed(predictor: Predictor, design: Design, columns: Array) -> Predictor:

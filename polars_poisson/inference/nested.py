@@ -29,6 +29,9 @@ from polars_poisson.solver.systems.absorbed import dependent_columns
 # A score statistic below this is rounding error.
 _NO_SCORE = 1e-6
 
+# A larger model can end this far above the deviance of one that it holds, and no further.
+_WORSE_BY_ROUNDING = 0.01
+
 
 class Candidate(NamedTuple):
     name: str
@@ -62,9 +65,10 @@ def _joint_encoding(small: Encoding, large: Encoding) -> Encoding:
     return Encoding(small.learnt + large.learnt, (*small.parts, *moved))
 
 
-def _embedding(source: Source, joint: Encoding, part: int, names: tuple[str, str]) -> Array:
+def _embedding(
+    source: Source, joint: Encoding, part: int, outer: int, names: tuple[str, str]
+) -> Array:
     """The smaller model's columns as combinations of the larger one's, a row for each."""
-    outer = part + len(joint.parts) // 2
     layout = design_of(joint, outer).layout
     terms = [
         replace(term, columns=term.columns + layout.width) for term in joint.design_terms(part)
@@ -104,7 +108,10 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
     try:
         source = large.dataset.source(joint)
         parts = range(len(inner.encoding.parts))
-        embeddings = [_embedding(source, joint, part, (small.name, large.name)) for part in parts]
+        embeddings = [
+            _embedding(source, joint, part, part + len(parts), (small.name, large.name))
+            for part in parts
+        ]
     except (FormulaError, DataError) as error:
         raise FitError(f"The fits are not on the same data. {error}") from None
     noise = _NO_SCORE * max(1.0, np.nan_to_num(inner.statistics.dispersion))
@@ -119,7 +126,12 @@ def _difference(small: Candidate, large: Candidate, test: str) -> tuple[float, f
         change = 2 * (outer.reported.log_lik - inner.reported.log_lik)
     if test == "rao":
         wider = [
-            replace(p, design=replace(p.design, layout=design_of(joint, len(parts) + k).layout))
+            replace(
+                p,
+                design=replace(
+                    p.design, layout=design_of(joint, len(inner.encoding.parts) + k).layout
+                ),
+            )
             for k, p in enumerate(outer.solution.predictors)
         ]
         return change, score_statistic(source, inner.solution, wider)
@@ -138,10 +150,11 @@ def _adds_theta(small: Candidate, large: Candidate, test: str) -> bool:
     inner, outer = small.estimates.spec.family, large.estimates.spec.family
     if outer.at_boundary == inner.name and test == "lr":
         return True
-    if not (isinstance(inner, type(outer)) or isinstance(outer, type(inner))):
+    if inner.name != outer.name and not (inner.sums_suffice and outer.sums_suffice):
         raise FitError(
             f"There is no {test} test of family {inner.name!r} against {outer.name!r}. "
-            "Across families, only poisson against negbin has a likelihood-ratio test; "
+            "Across families, only one against its negative binomial twin has a likelihood-ratio "
+            "test; "
             "rank others with compare()."
         )
     return False
@@ -185,8 +198,13 @@ def nested_tests(fits: Sequence[Candidate], test: str | None) -> pl.DataFrame:
     for small, large in pairwise(fits):
         check_same_rows((small.name, small.dataset.passes), (large.name, large.dataset.passes))
         at_boundary = _adds_theta(small, large, test) + _added_variances(small, large)
-        df = large.estimates.solution.rank - small.estimates.solution.rank + at_boundary
+        df = large.estimates.statistics.rank - small.estimates.statistics.rank + at_boundary
         rows.append((df, *_difference(small, large, test), at_boundary))
+        if small.estimates.spec.formula.has_random and rows[-1][1] < -_WORSE_BY_ROUNDING:
+            raise FitError(
+                f"The fits are not nested: {large.name!r} is less likely than {small.name!r}. "
+                "Their random factors must hold the same values."
+            )
     df, change, raw, boundary = np.array(rows, float).T
     statistic, p_value = tested(test, raw, df, largest)
     # Half the time, an added theta or variance is at its boundary and changes nothing. With several

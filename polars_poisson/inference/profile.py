@@ -17,11 +17,14 @@ from polars_poisson.inference.refit import problem_of, recoded, restricted
 from polars_poisson.inference.statistics import separated_rows
 from polars_poisson.inference.wald import cutoff
 from polars_poisson.solver.climbing import Problem, climb, climb_cold
-from polars_poisson.solver.separation import identify
-from polars_poisson.solver.solution import Solution
+from polars_poisson.solver.rank import Rows, span
+from polars_poisson.solver.separation import identify, of_span
+from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.absorbed import solve_absorbed
 
 _MAX_DOUBLINGS = 60
+# A coefficient that drifts has stopped well within this many doublings of where it still matters.
+_DRIFT_DOUBLINGS = 8
 # A difference in the root of the loss that is more than the precision of the fits.
 _CLEAR_RISE = 0.01
 _SAME_LOSS, _ROOT_PRECISION = 1e-6, 1e-8
@@ -29,21 +32,40 @@ _SAME_LOSS, _ROOT_PRECISION = 1e-6, 1e-8
 _MAX_SPLITS = 8
 
 
+def _least_loss(full: Solution) -> float:
+    return float(full.deviance if full.family.has_deviance else full.loss)
+
+
 class _Profile:
-    """Fits with one coefficient held at a value. As in `MASS`, theta stays as it is.
+    """Fits with one coefficient held at a value. As in `MASS`, negbin's theta stays as it is.
 
     Far from the estimate, a fit converges only from a good start. So each sets out from the
     nearest ones that are done, and a long way is taken in stages.
     """
 
     def __init__(self, problem: Problem, full: Solution, column: int) -> None:
-        self.problem, self.full, self.column = problem, full, column
-        count, design = full.count, problem.designs[0]
-        self.family = full.family.for_profile() or full.family
-        self.others = np.setdiff1d(np.flatnonzero(~count.aliased), [column])
-        simple = count.is_regular or design.layout.absorbed
-        self.reduced = count if simple else identify(problem.source, design, self.others)
+        self.family, self.full, self.column = full.family.for_profile(), full, column
+        self.problem, self.least = replace(problem, family=self.family), _least_loss(full)
+        self.estimates = np.concatenate([p.coefficients for p in full.predictors])
+        self.ends = np.cumsum([len(p.coefficients) for p in full.predictors])
+        self.part = int(np.searchsorted(self.ends, column, "right"))
+        own, place = full.predictors[self.part], column - [0, *self.ends][self.part]
+        self.others = np.setdiff1d(np.flatnonzero(~own.aliased), [place])
+        if not (own.is_regular or own.design.layout.absorbed):
+            design = problem.designs[self.part]
+            if self.part == 0 and self.family.is_proportional:
+                own = identify(problem.source, design, self.others)
+            else:
+                own = of_span(
+                    span(problem.source, design, self.others, Rows(events=self.part == 0))
+                )
+        self.reduced = list(full.predictors)
+        self.reduced[self.part] = replace(own, free=np.intersect1d(own.free, self.others))
         self.done: dict[float, Array] = {}
+
+    def _at(self, coefficients: Array) -> list[Predictor]:
+        pairs = zip(self.reduced, np.split(coefficients, self.ends[:-1]), strict=True)
+        return [replace(predictor, coefficients=own) for predictor, own in pairs]
 
     def _start(self, value: float) -> Array | None:
         """On the line through the two nearest fits."""
@@ -55,27 +77,32 @@ class _Profile:
         return start
 
     def _attempts(self, value: float) -> Iterator[Solution]:
-        problem, count, design = self.problem, self.full.count, self.problem.designs[0]
-        held = design.spread(np.array([value]), np.array([self.column]))
+        problem, is_held = self.problem, np.arange(len(self.estimates)) == self.column
+        held = is_held * value
         if (start := self._start(value)) is not None:
             start[self.column] = value
-        if design.layout.absorbed:
+        if problem.designs[0].layout.absorbed:
             for own in (start, held):
                 if own is not None:
                     yield solve_absorbed(problem, self.others, own)
             return
-        reduced = replace(self.reduced, free=np.intersect1d(self.reduced.free, self.others))
-        if count.is_regular:
-            tangent = restricted(self.full, count.free != self.column, held - count.coefficients)
-            yield climb(problem, self.family, tangent)
+        if self.family.modifies_zero:
+            near = np.where(is_held, value, self.estimates) if start is None else start
+            yield self.family.near(problem, self._at(near))
+            yield self.family.from_scratch(problem, self._at(held))
+            return
+        if self.full.count.is_regular:
+            keep = self.full.count.free != self.column
+            yield climb(problem, self.family, restricted(self.full, keep, held - self.estimates))
         if start is not None:
-            yield climb(problem, self.family, [replace(reduced, coefficients=start)])
-        yield climb_cold(problem, self.family, replace(reduced, coefficients=held))
+            yield climb(problem, self.family, self._at(start))
+        yield climb_cold(problem, self.family, self._at(held)[0])
 
     def is_flat(self) -> bool:
         """Whether the same rows are separated with the coefficient held, so that it is free."""
-        start = float(self.full.count.coefficients[self.column])
-        solution = next(self._attempts(start))
+        if self.part or not self.full.count.directions:
+            return False
+        solution = next(self._attempts(float(self.estimates[self.column])))
         held, free = (
             self.problem.source.reduce(partial(separated_rows, own.count))
             for own in (solution, self.full)
@@ -87,14 +114,14 @@ class _Profile:
         least = np.inf
         for solution in self._attempts(value):
             if solution.converged:
-                self.done[value] = solution.count.coefficients
+                self.done[value] = np.concatenate([p.coefficients for p in solution.predictors])
                 return float(solution.loss)
             least = np.fmin(least, solution.loss)
-        if least < self.full.deviance + _SAME_LOSS:
+        if least < self.least + _SAME_LOSS:
             return float(least)
         if not splits:
             raise FitError("A fit along the profile likelihood did not converge.")
-        estimate = float(self.full.count.coefficients[self.column])
+        estimate = float(self.estimates[self.column])
         near = min(self.done or [estimate], key=lambda other: abs(other - value))
         is_further = abs(value - estimate) > abs(near - estimate)
         if (halfway := self.loss((near + value) / 2, limit, splits - 1)) > limit and is_further:
@@ -102,11 +129,11 @@ class _Profile:
         return self.loss(value, limit, splits - 1)
 
 
-def _crossing(rise: Callable[[float], float], start: float, step: float) -> float:
+def _crossing(rise: Callable[[float], float], start: float, step: float, doublings: int) -> float:
     """The root of a function that increases in the direction of `step`, searched from `start`."""
     inside = rise(start) < 0
     near, stride = start, step if inside else -step
-    for _ in range(_MAX_DOUBLINGS):
+    for _ in range(doublings):
         if (rise(near + stride) < 0) != inside:
             return float(
                 scipy.optimize.brentq(rise, near, near + stride, xtol=_ROOT_PRECISION * abs(step))
@@ -117,32 +144,32 @@ def _crossing(rise: Callable[[float], float], start: float, step: float) -> floa
 
 def _limits(estimates: Estimates, problem: Problem, column: int, z: float) -> tuple[float, float]:
     full, scale = estimates.solution, estimates.statistics.scale
-    profile, limit = _Profile(problem, full, column), full.deviance + (z * scale) ** 2
+    profile, limit = _Profile(problem, full, column), _least_loss(full) + (z * scale) ** 2
     estimate, error = estimates.coefficients[column], estimates.std_errors[column]
+    doublings = _MAX_DOUBLINGS if full.family.has_maximum else _DRIFT_DOUBLINGS
 
     @cache
     def rise(value: float) -> float:
-        return float(np.sqrt(max(profile.loss(value, limit) - full.deviance, 0)) / scale - z)
+        return float(np.sqrt(max(profile.loss(value, limit) - profile.least, 0)) / scale - z)
 
     if estimates.status[column] == Status.OK:
         low, high = (
-            _crossing(rise, estimate + side * z * error, side * error / 8) for side in (-1, 1)
+            _crossing(rise, estimate + side * z * error, side * error / 8, doublings + 3)
+            for side in (-1, 1)
         )
         return low, high
     # The others may be able to separate the rows without it. Otherwise it runs off one way.
     if profile.is_flat():
         return -np.inf, np.inf
-    for distance in 2.0 ** np.arange(_MAX_DOUBLINGS):
+    for distance in 2.0 ** np.arange(doublings):
         below, above = rise(estimate - distance), rise(estimate + distance)
         if abs(below - above) > _CLEAR_RISE:
-            end = _crossing(rise, estimate, np.sign(above - below))
+            end = _crossing(rise, estimate, np.sign(above - below), doublings)
             return (-np.inf, end) if below < above else (end, np.inf)
     return -np.inf, np.inf
 
 
 def check_profile(estimates: Estimates) -> None:
-    if (family := estimates.spec.family).for_profile() is None:
-        raise UsageError(f"conf_method='profile' is not supported with family={family.name!r}.")
     if estimates.covariance.vcov.is_design:
         raise UsageError("Profile limits need a likelihood, and a survey has none.")
     if estimates.spec.is_shrunk:
@@ -169,7 +196,9 @@ def profile_limits(estimates: Estimates, dataset: Dataset, conf_level: float) ->
                 estimates, own, problem, ModelBased()
             ) if at_zero else estimates, problem.for_loss()
 
-        columns = np.flatnonzero(np.isin(estimates.status, (Status.OK, Status.SEPARATED))).tolist()
+        columns = np.flatnonzero(
+            np.isin(estimates.status, (Status.OK, Status.SEPARATED)) & estimates.is_listed
+        ).tolist()
         for column in tracked(columns, "Profiling", len(columns)):
             try:
                 with np.errstate(all="ignore"):

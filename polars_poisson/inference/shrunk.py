@@ -6,7 +6,7 @@ import scipy
 
 from polars_poisson.core.arrays import Array, even_slices
 from polars_poisson.core.columns import output
-from polars_poisson.core.errors import FitError
+from polars_poisson.core.errors import FitError, listing, warn
 from polars_poisson.formula.encoding import Curve
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.inference.wald import cutoff
@@ -33,16 +33,21 @@ def _curve_test(estimates: Estimates, ridge: Array, curve: Curve) -> tuple[float
     shrunk = solution.bread[at] * ridge
     edf = len(at) - shrunk[:, at].trace()
     rank = np.clip(len(at) - np.vdot(shrunk, solution.bread[at] * ridge[at, None]), 1, len(at))
-    if not np.isfinite(covariance := estimates.covariance.matrix[np.ix_(at, at)]).all() or not len(
-        at
-    ):
+    if not (len(at) and np.isfinite(estimates.covariance.matrix[np.ix_(at, at)]).all()):
         return edf, np.nan, np.nan
+    if estimates.has_own_degrees and rank > estimates.degrees:
+        warn(f"{curve.name} has more degrees of freedom than the errors do, so its test is null.")
+        return edf, np.nan, np.nan
+    # A later column that nearly repeats the curve lends to its coefficients, and to their variance.
+    rows = estimates.to_solver(np.eye(len(estimates.names))[solution.count.free[at]])
+    values = np.linalg.solve(rows[:, at], estimates.coefficients[solution.count.free[at]])
+    used = np.flatnonzero(rows.any(axis=0))
+    loadings = np.linalg.solve(rows[:, at], rows[:, used])
+    covariance = loadings @ estimates.covariance.matrix[np.ix_(used, used)] @ loadings.T
     own = solution.information[np.ix_(at, at)] - np.diag(ridge[at])
     sizes, directions = np.linalg.eigh(own)
     root = (directions * np.sqrt(np.maximum(sizes, 0))).T
     variances, directions = np.linalg.eigh(root @ covariance @ root.T)
-    rows = estimates.to_solver(np.eye(len(estimates.names))[solution.count.free[at]])[:, at]
-    values = np.linalg.solve(rows, estimates.coefficients[solution.count.free[at]])
     squares = (root @ values @ directions) ** 2 / np.where(
         variances > _NO_VARIANCE * variances[-1], variances, np.inf
     )
@@ -67,11 +72,26 @@ def _random(estimates: Estimates) -> Shrinkage:
     return _shrinkage(estimates, estimates.encoding.random, missing)
 
 
+def _confounded(estimates: Estimates) -> list[bool]:
+    """Which random factors group the rows as another does, told by the totals of their levels."""
+    encoding = estimates.encoding
+    totals = [estimates.level_totals[encoding.slots[i]] for i in encoding.random]
+    marks = [np.sort(own.events + np.pi * own.exposure) for own in totals]
+    found = [
+        sum(len(own) == len(other) and np.allclose(own, other, 1e-12, 0) for other in marks) > 1
+        for own in marks
+    ]
+    if any(found):
+        names = [encoding.learnt[i].variable.name for i in np.array(encoding.random)[found]]
+        warn(f"{listing(names)} group the rows alike, so their own variances are null. Keep one.")
+    return found
+
+
 def variances(estimates: Estimates, conf_level: float) -> pl.DataFrame:
     """The limits are Wald's, on the log scale."""
     shrinkage, encoding = _random(estimates), estimates.encoding
     items = [encoding.learnt[i] for i in encoding.random]
-    std_devs = shrinkage.std_devs[: len(items)]
+    std_devs = np.where(_confounded(estimates), np.nan, shrinkage.std_devs[: len(items)])
     with np.errstate(over="ignore"):
         spread = np.exp(cutoff(conf_level) * shrinkage.log_errors[: len(items)])
     return output(

@@ -122,7 +122,7 @@ def statistics(data: FitData, problem: Problem, solution: Solution) -> Statistic
         if count.directions
         else 0,
         n_cells=data.n_cells,
-        rank=solution.rank,
+        rank=solution.rank - ("theta" in family.parts),
         df_residual=residual,
         df_null=totals.nobs - data.encoding.parts[0].intercept,
         deviance=deviance,
@@ -139,7 +139,7 @@ def statistics(data: FitData, problem: Problem, solution: Solution) -> Statistic
         theta_std_error=solution.theta_std_error,
         converged=solution.converged,
         iterations=solution.iterations,
-        edf=solution.edf,
+        edf=solution.edf - ("theta" in family.parts),
     )
     zeros = np.zeros(np.shape(residual))[()]
     return Statistics(*(zeros + value for value in found))

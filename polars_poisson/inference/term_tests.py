@@ -189,7 +189,11 @@ def term_tests(
     statistic, p_value = tested(test, raw, df, estimates)
     parts = estimates.spec.family.parts
     labels = output(
-        **({"component": [parts[part] for part, _ in keys]} if len(parts) > 1 else {}),
+        **(
+            {"component": [parts[part] for part, _ in keys]}
+            if estimates.spec.family.has_components
+            else {}
+        ),
         term=[encoding.term_name(*key) for key in keys],
     )
     numbers = {"df": df, "statistic": statistic, "p_value": p_value}

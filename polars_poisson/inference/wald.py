@@ -50,18 +50,9 @@ def wald_columns(
         return Wald(shown, std_error, statistic, 2 * tail, low, high)
 
 
-def std_errors(estimates: Estimates, solver_rows: Array) -> Array:
-    """Rows may go on past the solver's columns, as those of `LevelCovariance.condensed` do."""
-    covariance, levels = estimates.covariance, estimates.solution.levels
-    if levels and solver_rows.shape[-1] > len(covariance.matrix):
-        rows, own = np.split(solver_rows, [levels.regression.width], axis=-1)
-        variances = np.vecdot(rows @ levels.joint(covariance.bread)[:, :-1], rows) + np.vecdot(
-            own, own
-        )
-        return np.asarray(np.sqrt(variances) * estimates.statistics.scale)
-    variances = covariance.variances(solver_rows)
-    is_undefined = np.isnan(variances) & np.isfinite(solver_rows).all(axis=-1)
-    if covariance.vcov.is_robust and is_undefined.any():
+def std_errors(estimates: Estimates, variances: Array, is_wanted: Array) -> Array:
+    is_undefined = np.isnan(variances) & is_wanted
+    if estimates.covariance.vcov.is_robust and is_undefined.any():
         warn(f"{_why_undefined(estimates, is_undefined.any(axis=-1))}, so some errors are null.")
     errors: Array = np.sqrt(variances)
     return errors
@@ -75,7 +66,11 @@ def combinations(estimates: Estimates, rows: Array) -> tuple[Array, Array]:
     """Linear functions of the formula's coefficients and their errors; NaN where not estimable."""
     rows = estimates.as_fitted(rows)
     rows = np.where(estimates.estimable(rows)[:, None], rows, np.nan)
-    return rows @ estimates.coefficients, std_errors(estimates, estimates.to_solver(rows))
+    values, variances = (
+        rows @ estimates.coefficients,
+        estimates.covariance.variances(estimates.to_solver(rows)),
+    )
+    return values, std_errors(estimates, variances, np.isfinite(values))
 
 
 def contrast(

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import scipy
 
-from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.families import FAMILIES
 from polars_poisson.inference.adequacy import ENOUGH_ROWS, RARITY, error_ratio
 from polars_poisson.inference.estimates import Estimates
-from polars_poisson.model.model import Model
+from polars_poisson.model.family_choice import called_for
+from polars_poisson.model.model import Doubts, Model
 
 # Errors that are scaled by the dispersion are a remedy only if they come this near to robust ones.
 _NEAR = 1.2
@@ -32,23 +32,30 @@ def _first_groups(model: Model) -> tuple[Model, int]:
 
 
 @single_threaded_blas()
-def error_ratios(model: Model) -> Array:
-    """`adequacy.error_ratio` for each of the first groups."""
+def doubts_of(model: Model) -> Doubts:
     origin = model.origin
     # A summary must not read a cluster's rows into this process.
     if not origin or origin.settings.vcov.is_robust or origin.was_distributed:
-        return np.array([model.error_ratio])
+        return model.doubts
     first, count = _first_groups(model)
-    ratios = np.full(count, np.nan)
+    ratios, family = np.full(count, np.nan), None
     with suppress(DataError, RuntimeError):  # The rows, or their executor, are gone.
         for members, own in first.visit(error_ratio, rows=True, batched=True).results:
             ratios[members] = own
-    return ratios
+        if model.dataset:
+            family = called_for(model.estimates, model.dataset, is_doubted=ratios[0] > 1)
+    return Doubts(ratios, family)
 
 
-def advice(model: Model, ratios: Array) -> str | None:
+def advice(model: Model, doubts: Doubts) -> str | None:
+    ratios, family = doubts
     if not model.by:
-        return _of_fit(model.estimates, ratios[0])
+        if family and np.isnan(ratios[0]):
+            return (
+                "The model expects another number of zeros than there are. "
+                f"The counts call for family={family!r}."
+            )
+        return _of_fit(model.estimates, ratios[0], family)
     doubted = np.flatnonzero(np.isfinite(ratios))
     # Among many groups, some are doubted by chance.
     if (
@@ -67,7 +74,7 @@ def advice(model: Model, ratios: Array) -> str | None:
     )
 
 
-def _of_fit(estimates: Estimates, ratio: float) -> str | None:
+def _of_fit(estimates: Estimates, ratio: float, family: str | None = None) -> str | None:
     spec = estimates.spec
     if np.isnan(ratio) or (spec.is_table and ratio < 1):
         return None
@@ -76,7 +83,7 @@ def _of_fit(estimates: Estimates, ratio: float) -> str | None:
             "The cells vary more than this model allows, so its errors are about "
             f"{ratio:.1f} times too small. It lacks associations: add interactions."
         )
-    is_plain = len(spec.family.parts) == 1 and not spec.formula.parts[0].absorbed
+    is_plain = spec.family.has_leverage and not spec.formula.parts[0].absorbed
     robust = f"vcov={'HC3' if is_plain else 'HC1'!r}"
     size = (
         f"about {ratio:.1f} times too small"
@@ -101,14 +108,15 @@ def _of_fit(estimates: Estimates, ratio: float) -> str | None:
     # Only for counts of 0 and 1 do the log factorials vanish.
     if found.log_lik_kernel - found.log_lik < _NO_FACTORIALS * found.nobs:
         return f"A response of 0 or 1 is no Poisson count: these errors are {size}. Use {robust}."
+    remedy = f"The counts call for family={family!r}; or use {robust}." if family else None
     if ratio < 1:
-        return (
-            f"The counts vary less than the model assumes: these errors are {size}. Use {robust}."
+        return f"The counts vary less than the model assumes: these errors are {size}. " + (
+            remedy or f"Use {robust}."
         )
     families = " or ".join(map(repr, _families(estimates, ratio)))
     return (
         f"Overdispersion: the counts vary more than the model assumes, so these errors are {size}. "
-        f"Use {robust}" + (f", or family={families}." if families else ".")
+        + (remedy or f"Use {robust}" + (f", or family={families}." if families else "."))
     )
 
 

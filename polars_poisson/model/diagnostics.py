@@ -2,16 +2,17 @@
 
 import numpy as np
 import polars as pl
+import scipy
 
 from polars_poisson.core.arrays import Scatter
 from polars_poisson.core.columns import column, output
-from polars_poisson.core.errors import DataError, UsageError
+from polars_poisson.core.errors import DataError, FitError, UsageError
 from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.sources import collect
 from polars_poisson.families.base import Family
 from polars_poisson.model.holdout import check_bins, own
 
-RESIDUALS = ("resid_pearson", "resid_deviance")
+RESIDUALS = ("resid_quantile", "resid_pearson", "resid_deviance")
 NEEDED = ("fitted", "freq", "exposure", "variance", "count_mean", "zero_logit", *RESIDUALS)
 MAX_COUNT = 100_000
 DEFAULT_COUNT = 200
@@ -55,6 +56,23 @@ def by_column(rows: pl.LazyFrame, name: str) -> pl.DataFrame:
     low = collect(rows.select(values.min())).item() or 0.0
     return _banded(rows, band=(values - low).round_sig_figs(3) + low).with_columns(
         x=pl.col("band") * pl.col("n")
+    )
+
+
+def normal_quantiles(rows: pl.LazyFrame) -> pl.DataFrame:
+    """The quantile residuals, in narrow bands, beside what normal ones of their rank would be."""
+    residual = own("resid_quantile")
+    bands = rows.drop_nulls(residual.meta.output_name()).group_by(
+        (residual * 50).round().alias("band")
+    )
+    table = collect(bands.agg(n=own("freq").sum(), total=(own("freq") * residual).sum())).sort(
+        "band"
+    )
+    if table.is_empty():
+        raise FitError("Quantile residuals need whole counts, and this response has none.")
+    n = table["n"].to_numpy()
+    return output(
+        normal=scipy.special.ndtri((n.cumsum() - n / 2) / n.sum()), residual=table["total"] / n
     )
 
 

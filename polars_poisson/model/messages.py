@@ -85,7 +85,7 @@ def cautions(estimates: Estimates) -> Iterator[Note]:
         "The model fits every row exactly, so the scale and the errors are null.",
     )
     yield Note(found.n_separated > 0, partial(_separation, estimates))
-    drifting = estimates.status == Status.SEPARATED
+    drifting = (estimates.status == Status.SEPARATED) & estimates.is_listed
     drifting[found.n_separated > 0, ..., : count.design.layout.width] = False
     yield Note(
         drifting.any(axis=-1),

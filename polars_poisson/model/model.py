@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
@@ -57,12 +57,19 @@ class Origin:
         return shards(self.passes.input, self.passes.spec, self.settings.budget, names)
 
 
+class Doubts(NamedTuple):
+    """`adequacy.error_ratio` for each of the first groups, and a family that would do better."""
+
+    ratios: Array = np.full(1, np.nan)
+    family: str | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """Each group is a row of `keys`, and is in one of `fitted` or in `failures`.
 
     Without `by=` there are no keys and one group, whose `dataset` is kept. A loaded model has no
-    `origin`, and keeps the `error_ratio` that its rows gave.
+    `origin`, and keeps the `doubts` that its rows gave.
     """
 
     spec: Spec
@@ -72,7 +79,7 @@ class Model:
     origin: Origin | None = None
     dataset: Dataset | None = None
     recipe: Recipe = field(default_factory=Recipe)
-    error_ratio: float = np.nan
+    doubts: Doubts = field(default_factory=Doubts)
 
     @classmethod
     def of(

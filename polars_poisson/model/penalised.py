@@ -137,9 +137,7 @@ class _Fitting:
         folds = self.folds
         assert folds is not None
         weights = self.weight - np.r_[0, folds.weights]
-        path = Path(
-            folds.source, family.for_profile() or family, self.predictor, self.costs, weights
-        )
+        path = Path(folds.source, family.for_profile(), self.predictor, self.costs, weights)
         tolerance = _OF_SMALL if self.dataset.n_cells <= _FEW_CELLS else _OF_LARGE
         rows, positions, losses = [], [], np.zeros((0, len(folds.weights)))
         for run in self._strengths(path):
@@ -158,9 +156,7 @@ class _Fitting:
 
     def at(self, family: Family, strength: float, start: Array) -> tuple[Solution, Array]:
         source, weights = self.problem.source, np.array([self.weight])
-        path = Path(
-            source, family.for_profile() or family, self.predictor, self.costs, weights, start
-        )
+        path = Path(source, family.for_profile(), self.predictor, self.costs, weights, start)
         (position,) = path.fit(strength, _FINAL, exact=True)
         predictor, information, shrinkage = path.active(position, strength)
         loss, pearson = path.loss(position), path.models[0].pearson

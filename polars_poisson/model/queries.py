@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -10,7 +10,7 @@ import polars as pl
 from polars_poisson.core.arithmetic import with_computed
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.callbacks import per_row
-from polars_poisson.core.columns import column, refuse_overwrite
+from polars_poisson.core.columns import POSITION, column, refuse_overwrite
 from polars_poisson.core.errors import DataError, listing, suggestion, warn
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.first_pass import dropped_text
@@ -18,7 +18,7 @@ from polars_poisson.data.measures import measure_columns
 from polars_poisson.data.reader import Reader, needed_columns, selection
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.rules import Failures, RuleError
-from polars_poisson.data.sources import collect, schema_of
+from polars_poisson.data.sources import Scan, Selection, collect, schema_of
 from polars_poisson.io.table import Frame
 from polars_poisson.model.requests import Request
 from polars_poisson.model.scoring import NO_ESTIMATE, Scorer
@@ -87,7 +87,7 @@ class Scoring:
         return with_computed(frame, selection(spec, self._roles).computed)
 
     @single_threaded_blas()
-    def _values(self, batch: pl.DataFrame, *, is_whole: bool = False) -> Array:
+    def values(self, batch: pl.DataFrame, *, is_whole: bool = False) -> Array:
         values, causes, unseen = self.scorer.score(batch, self.request)
         if self.request.unseen == "raise":
             unseen.raise_if_any()
@@ -131,6 +131,8 @@ class Scoring:
         if keep is not None:
             wanted = dict.fromkeys([*keep, *self.inputs(schema)])
             rows = rows.select(column(name) for name in wanted if name in schema)
+        if any(name.endswith("resid_quantile") for name in self.request.names):
+            rows = rows.with_row_index(POSITION)
         rows = self._prepared(rows.with_columns(column(n).alias(c) for n, c in copies.items()))
         refuse_overwrite(kept, names, overwrite_fix)
 
@@ -142,14 +144,20 @@ class Scoring:
 
         def extend(batch: pl.DataFrame) -> pl.DataFrame:
             try:
-                return extended(batch, self._values(batch))
+                return extended(batch, self.values(batch))
             except RuleError as error:
                 raise (self._all_failures(rows) or error.found).error() from None
 
         if isinstance(frame, pl.DataFrame):
-            return extended(whole := collect(rows), self._values(whole, is_whole=True))
+            return extended(whole := collect(rows), self.values(whole, is_whole=True))
         result = {name: schema[name] for name in kept} | dict.fromkeys(names, pl.Float64())
         return rows.map_batches(extend, schema=result, streamable=True, slice_pushdown=True)
+
+    def batches(self, frame: pl.LazyFrame, keep: Sequence[str]) -> Iterable[pl.DataFrame]:
+        """The columns that `values` reads, and those to `keep`."""
+        own = selection(self.scorer.spec, self._roles)
+        names = tuple(dict.fromkeys([*keep, *own.names, *own.computed]))
+        return Scan(self._prepared(frame)).batches(Selection(names))
 
     def expression(self) -> pl.Expr:
         names = self.inputs()
@@ -168,7 +176,7 @@ class Scoring:
                     [s.alias(n) for s, n in zip(series, names or ["row"], strict=True)]
                 )
             try:
-                values = self._values(frame if is_plain else collect(self._prepared(frame.lazy())))
+                values = self.values(frame if is_plain else collect(self._prepared(frame.lazy())))
             except RuleError as error:
                 raise error.found.error(is_whole=False) from None
             return pl.Series(values[0], nan_to_null=True)

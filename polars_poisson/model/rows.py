@@ -19,23 +19,27 @@ from polars_poisson.model.requests import Augmentation, Observation, Prediction,
 from polars_poisson.model.scoring import Scorer
 
 
-def _new_rows(model: Model, data: Data, used: Sequence[str]) -> Frame:
+def _opened(model: Model, data: Data, used: Sequence[str]) -> Frame:
     return as_frame(data, [*used, *model.recipe.columns], model.recipe.reading)
 
 
-def _rows(model: Model, data: Data | None, verb: str) -> tuple[Frame, Recipe]:
+def _rows(
+    model: Model, data: Data | None, verb: str, keep: Sequence[str] = ()
+) -> tuple[Frame, Recipe]:
     if data is None:
         return model.rows_for(verb).frame, Recipe()
     model.spec.check_applies_to_new_rows()
-    used = model.recipe.inputs([*model.by, *needed_columns(model.spec, EVERY_ROLE)])
-    return _new_rows(model, data, used), model.recipe
+    used = model.recipe.inputs([*model.by, *keep, *needed_columns(model.spec, EVERY_ROLE)])
+    return _opened(model, data, used), model.recipe
 
 
 def predicted(
     scorer: Scorer, data: Data, request: Prediction, nulls: NullCount | None = None
 ) -> Frame:
     scoring = Scoring(scorer, request.check(scorer.spec), scorer.model.recipe, nulls or NullCount())
-    frame = _new_rows(scorer.model, data, scoring.inputs())
+    if request.conf_level:
+        scorer.learn_errors()
+    frame = _opened(scorer.model, data, scoring.inputs())
     return scoring.added_to(frame, overwrite_fix="Choose another with name=.")
 
 
@@ -66,20 +70,25 @@ def augmented(scorer: Scorer, data: Data | None, prefix: str, unseen: str) -> Fr
     return result if isinstance(result, pl.DataFrame) else after(prepare, result)
 
 
+def new_rows(
+    model: Model, data: Data | None, keep: Sequence[str], request: Observation
+) -> pl.LazyFrame:
+    """With the model's own columns made, so that those can be kept too."""
+    frame, recipe = _rows(model, data, "This diagnostic", keep)
+    wanted, rows = [*keep, *needed_columns(model.spec, request.roles(model.spec))], frame.lazy()
+    require_columns(recipe.inputs(keep, schema_of(rows)), schema_of(rows))
+    return recipe.leading_to(wanted, schema_of(rows)).applied(rows)
+
+
 def scored(
     scorer: Scorer, data: Data | None, names: Sequence[str], keep: Sequence[str], unseen: str
 ) -> pl.LazyFrame:
     """Every row, as `keep` and the named parts of `Observation`."""
-    model, spec = scorer.model, scorer.spec
-    frame, recipe = _rows(model, data, "This diagnostic")
+    model, keep = scorer.model, list(dict.fromkeys([*scorer.keys, *keep]))
     request = Observation(("y", *names), None if data is None else check_unseen(unseen))
+    rows = new_rows(model, data, keep, request)
     if data is None and model.origin:
         model.origin.passes.verify()
-    keep = list(dict.fromkeys([*model.by, *keep]))
-    # Here the keys of the result are the model's own columns, not the input's.
-    wanted, rows = [*keep, *needed_columns(spec, request.roles(spec))], frame.lazy()
-    require_columns(recipe.inputs(keep, schema_of(rows)), schema_of(rows))
-    rows = recipe.leading_to(wanted, schema_of(rows)).applied(rows)
     marked = [holdout.own(name).meta.output_name() for name in request.names]
     return Scoring(scorer, request).added_to(rows, keep=keep, names=marked).lazy()
 

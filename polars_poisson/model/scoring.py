@@ -1,7 +1,7 @@
 """A model applied to rows, a batch at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.arrays import Array, even_slices
+from polars_poisson.core.arrays import Array, even_slices, uniform_at
 from polars_poisson.core.blocks import BLOCK_ROWS, MORSEL_ROWS, Block
-from polars_poisson.core.errors import listing
+from polars_poisson.core.columns import POSITION
+from polars_poisson.core.errors import FitError, listing
 from polars_poisson.core.group_axis import Pick, along_rows, taken
 from polars_poisson.core.parallel import each
 from polars_poisson.data.encoder import encode_known, unseen_rows, with_curves
@@ -21,7 +22,7 @@ from polars_poisson.data.rules import Failures
 from polars_poisson.data.spec import Spec
 from polars_poisson.data.stacks import FitData
 from polars_poisson.inference.covariance.base import defined
-from polars_poisson.inference.covariance.leverage import Leverage, RandomShare
+from polars_poisson.inference.covariance.leverage import MAX_SIDE_LEVELS, Leverage, RandomShare
 from polars_poisson.inference.estimates import Estimates, design_of
 from polars_poisson.model.model import Model
 from polars_poisson.model.requests import Linear, Request
@@ -111,13 +112,21 @@ class _Rows:
         return RandomShare.of(self.estimates.solution, self.predictors[0])
 
     def _variance(self, of: str, pick: Pick, products: list[Products], etas: list[Array]) -> Array:
-        if len(products) == 1:
+        family, exposure = pick(self.estimates.solution.family), products[0].block.exposure
+        if self.estimates.spec.penalty:  # Only limits for counts come here.
+            return np.zeros(etas[0].shape)
+        if self.estimates.encoding.parts[0].absorbed:
+            assert self.leverage
+            return np.asarray(self.leverage(products[0]) * self.estimates.statistics.scale**2)
+        if not family.modifies_zero:
             variance, *floor = map(products[0].quadratic, pick(self._forms))
             if self._random:
                 variance += self._random(products[0]) * self.estimates.statistics.scale**2
             return defined(variance, floor[0] if floor else None)
-        slopes = pick(self.estimates.solution.family).log_mean_slopes(etas)
-        slopes = {"link": (1.0, 0.0), "zero": (0.0, 1.0)}.get(of, slopes)
+        slopes: Sequence[Array | float | None] = [
+            float(part == {"link": "count"}.get(of, of)) for part in family.parts
+        ]
+        slopes = family.log_mean_slopes(etas, exposure) if of == "mean" else slopes
         pairs = zip(products, slopes, strict=True)
         rows = np.concatenate(
             [x.rows() * along_rows(1 if s is None else s) for x, s in pairs], axis=-1
@@ -135,14 +144,21 @@ class _Rows:
         ]
         is_open, has_no_estimate = np.zeros((2, *block.y.shape), bool)
         if request.unseen is None:
-            predictors = tuple(replace(p, alias_probe=None, limit_probe=None) for p in predictors)
+            predictors = tuple(
+                replace(
+                    p,
+                    alias_probe=None,
+                    limit_probe=None if family.is_proportional else p.limit_probe,
+                )
+                for p in predictors
+            )
         pairs = list(zip(predictors, products, strict=True))
         etas = [p.extrapolated(x) for p, x in pairs]
         if request.unseen is not None:
             has_no_estimate = ~np.isfinite(reduce(np.add, etas))
             if has_no_estimate.any():
                 is_open = reduce(np.logical_or, (p.is_unlike_data(x) for p, x in pairs))
-            has_no_estimate |= family.has_run_off(predictors, etas)
+            has_no_estimate |= family.has_run_off(predictors, etas, block.exposure)
         if at is not None:
             for codes, totals in zip(block.codes, estimates.level_totals, strict=True):
                 if not totals.exposure.all():
@@ -165,7 +181,7 @@ class _Rows:
         width = len(self.estimates.names)
         if self.estimates.groups:
             return 16 * BLOCK_ROWS // max(16, width ** (2 if request.needs else 1))
-        is_dense = request.needs and len(self.predictors) > 1
+        is_dense = request.needs and self.estimates.spec.family.modifies_zero
         return min(
             self.predictors[0].design.block_rows, 64 * BLOCK_ROWS // (width if is_dense else 1)
         )
@@ -173,6 +189,7 @@ class _Rows:
     def score(self, frame: pl.DataFrame, request: Request, members: Array | None = None) -> Scores:
         """The one rule for what is estimable. `members` holds each row's place in the stack."""
         spec = self.estimates.spec
+        spec.require_same_time_scale(frame.schema)
         batch, kept, dropped, failures = Reader(spec, frame.schema, request.roles(spec))(frame)
         failures.raise_if_any()
         if batch is None:
@@ -180,6 +197,8 @@ class _Rows:
         at = members if self.estimates.groups else None
         at = at if at is None or kept is None else at[kept]
         block, unseen, report = encode_known(self.estimates.encoding, batch, at)
+        positions = frame[POSITION].to_numpy() if POSITION in frame else None
+        positions = positions if positions is None or kept is None else positions[kept]
         values = np.empty((len(request.names), len(block)))
         is_open, has_no_estimate = np.empty((2, len(block)), bool)
 
@@ -189,7 +208,10 @@ class _Rows:
             judged = self._judged(request, rows, None if at is None else at[part])
             is_open[part] = judged.is_open.ravel()
             has_no_estimate[part] = judged.has_no_estimate.ravel()
-            for row, column in zip(values, request(rows, judged.linear), strict=True):
+            linear = judged.linear
+            if positions is not None:
+                linear = linear._replace(chance=uniform_at(positions[part]).reshape(rows.y.shape))
+            for row, column in zip(values, request(rows, linear), strict=True):
                 row[part] = column.ravel()
 
         parts = even_slices(len(block), self._rows_at_once(request))
@@ -229,6 +251,26 @@ class Scorer:
             for part in self._parts:
                 part.leverage = _leverage(part.estimates, None)
         self._knows_leverage = True
+
+    def learn_errors(self) -> None:
+        """Those of absorbed effects, for limits."""
+        if not self.spec.formula.parts[0].absorbed:
+            return
+        self.model.rows_for("A limit with absorbed factors")
+        if any(part.estimates.covariance.vcov.is_robust for part in self._parts):
+            raise FitError(
+                "Absorbed effects have no robust errors, so limits that rest on them need "
+                "with_vcov('model'). For overdispersion, use family='quasipoisson' or 'negbin'."
+            )
+        self.learn_leverage()
+        if not all(part.leverage for part in self._parts):
+            raise FitError(
+                "Limits need the errors of the absorbed effects, which are computed only while the "
+                f"factors other than the largest have at most {MAX_SIDE_LEVELS:,} levels."
+            )
+
+    def leverage_of(self, group: int) -> Leverage | None:
+        return self._parts[int(self.model.homes[0, group])].leverage
 
     def score(self, frame: pl.DataFrame, request: Request) -> Scores:
         if not self.keys:

@@ -63,7 +63,7 @@ class TidyOptions:
 
 def _labels(parts: Sequence[str], names: Sequence[Name]) -> list[pl.Series]:
     columns: dict[str, Sequence[str | None]] = {
-        **({"component": [parts[part] for part, _ in names]} if len(parts) > 1 else {}),
+        **({"component": [parts[part] for part, _ in names]} if "zero" in parts else {}),
         "term": [name.name for _, name in names],
         "variable": [name.variable for _, name in names],
         "level": [name.level for _, name in names],

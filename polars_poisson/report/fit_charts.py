@@ -12,7 +12,6 @@ from polars_poisson.report.theme import (
     MOST_LEVELS,
     SKY,
     VERMILION,
-    WIDTH,
     chart,
     count_axis,
     drawable,
@@ -23,7 +22,9 @@ from polars_poisson.report.theme import (
 )
 
 _BINS, _MOST_RANKS = 30, 200
-_RESIDUAL_TITLES = dict(zip(RESIDUALS, ("Pearson residual", "Deviance residual"), strict=True))
+_RESIDUAL_TITLES = dict(
+    zip(RESIDUALS, ("Quantile residual", "Pearson residual", "Deviance residual"), strict=True)
+)
 
 
 def _intervals(
@@ -125,20 +126,10 @@ def _x_axis(rows: pl.DataFrame, title: str) -> tuple[pl.DataFrame, alt.X]:
     return rows.with_columns(labels(rows["x"]).alias("x")), alt.X("x:N", title=title, sort=None)
 
 
-def residual_points(points: pl.DataFrame, x_title: str) -> alt.HConcatChart:
-    points, x = _x_axis(points, x_title)
-
-    def panel(name: str) -> alt.LayerChart:
-        dots = chart(points.select("x", name), width=WIDTH * 2 // 3).mark_circle(
-            color=BLUE, opacity=0.6
-        )
-        return layers(
-            f"{_RESIDUAL_TITLES[name]}s",
-            dots.encode(x=x, y=alt.Y(f"{name}:Q", title=_RESIDUAL_TITLES[name])),
-            guide(y=0),
-        )
-
-    return alt.HConcatChart(hconcat=[panel(name) for name in RESIDUALS if points[name].count()])
+def residual_points(points: pl.DataFrame, x_title: str, name: str) -> alt.LayerChart:
+    (points, x), title = _x_axis(points, x_title), _RESIDUAL_TITLES[name]
+    dots = chart(points.select("x", name)).mark_circle(color=BLUE, opacity=0.6)
+    return layers(f"{title}s", dots.encode(x=x, y=alt.Y(f"{name}:Q", title=title)), guide(y=0))
 
 
 def _means(bands: pl.DataFrame) -> pl.DataFrame:
@@ -147,29 +138,36 @@ def _means(bands: pl.DataFrame) -> pl.DataFrame:
     return first_levels(bands.select("x", "n", pl.exclude("x", "n") / pl.col("n")))[0]
 
 
-def residual_bands(bands: pl.DataFrame, x_title: str) -> alt.HConcatChart:
-    means, x = _x_axis(_means(bands), x_title)
+def residual_bands(bands: pl.DataFrame, x_title: str, name: str) -> alt.LayerChart:
+    (means, x), title, mean = _x_axis(_means(bands), x_title), _RESIDUAL_TITLES[name], pl.col(name)
+    spread = (pl.col(f"{name}_squared") - mean**2).clip(0).sqrt()
+    base = chart(means.select("x", mean=mean, low=mean - spread, high=mean + spread)).encode(x=x)
+    bars = base.mark_rule(color=SKY, strokeWidth=2).encode(
+        y=alt.Y("low:Q", title=title), y2="high:Q"
+    )
+    dots = base.mark_circle(color=BLUE, opacity=1).encode(y=alt.Y("mean:Q", title=title))
+    return layers(
+        f"{title}s", bars, dots, guide(y=0), subtitle="Mean and standard deviation, in bins"
+    )
 
-    def panel(name: str) -> alt.LayerChart:
-        title, mean = _RESIDUAL_TITLES[name], pl.col(name)
-        spread = (pl.col(f"{name}_squared") - mean**2).clip(0).sqrt()
-        base = chart(
-            means.select("x", mean=mean, low=mean - spread, high=mean + spread),
-            width=WIDTH * 2 // 3,
-        ).encode(x=x)
-        bars = base.mark_rule(color=SKY, strokeWidth=2).encode(
-            y=alt.Y("low:Q", title=title), y2="high:Q"
-        )
-        dots = base.mark_circle(color=BLUE, opacity=1).encode(y=alt.Y("mean:Q", title=title))
-        return layers(
-            f"{title}s", bars, dots, guide(y=0), subtitle="Mean and standard deviation, in bins"
-        )
 
-    return alt.HConcatChart(hconcat=[panel(name) for name in RESIDUALS if means[name].abs().sum()])
+def qq(quantiles: pl.DataFrame) -> alt.LayerChart:
+    rows = quantiles.select(x="normal", Observed="residual", Model="normal")
+    hint = "Under a true model the dots follow the line"
+    return _against_model(
+        rows, alt.X("x:Q", title="Normal quantile"), "Quantile residual", "Q-Q plot", hint, size=14
+    )
 
 
 def _against_model(
-    rows: pl.DataFrame, x: alt.X, y_title: str, title: str, subtitle: str, *, log: bool = False
+    rows: pl.DataFrame,
+    x: alt.X,
+    y_title: str,
+    title: str,
+    subtitle: str,
+    *,
+    log: bool = False,
+    size: int = 55,
 ) -> alt.LayerChart:
     """Dots for `Observed` and a line for `Model`."""
     y = alt.Y("value:Q", title=y_title, scale=alt.Scale(zero=not log))
@@ -183,7 +181,7 @@ def _against_model(
     return layers(
         title,
         base("Model").mark_line(),
-        base("Observed").mark_circle(size=55, opacity=1),
+        base("Observed").mark_circle(size=size, opacity=1),
         subtitle=subtitle,
     )
 

@@ -21,12 +21,12 @@ from polars_poisson.inference.term_tests import term_tests
 from polars_poisson.io.storage import FilePath, StorageOptions
 from polars_poisson.io.writing import replacing
 from polars_poisson.model import messages, summary
-from polars_poisson.model.advice import advice, error_ratios
+from polars_poisson.model.advice import advice, doubts_of
 from polars_poisson.model.model import Model
 from polars_poisson.model.scoring import Scorer
 from polars_poisson.model.tidy import TidyOptions, glance, tidy
 from polars_poisson.report import fit_charts, sentences
-from polars_poisson.report.plots import FitPlots
+from polars_poisson.report.plots import FitPlots, has_whole_counts
 from polars_poisson.report.theme import Chart
 
 _MOST_ROWS, _MOST_COLUMNS = 200, 30
@@ -106,6 +106,8 @@ def _diagnostics(model: Model, along: Sequence[str]) -> Iterator[Chart]:
     plots, found = FitPlots(Scorer(model)), model.estimates.statistics
     if found.df_residual > 0:
         yield plots.residuals()
+        if has_whole_counts(Scorer(model)):
+            yield plots.qq()
     if found.nobs >= 30:
         yield plots.mean_variance()
         if model.spec.family.has_likelihood:
@@ -140,7 +142,7 @@ def fit_sections(
     )
     table = table.drop(["p_value", "conf_low", "conf_high"] * bool(spec.penalty))
     table = table.drop("status") if (ratios["status"] == "ok").all() else table
-    remark = advice(model, error_ratios(model))
+    remark = advice(model, doubts_of(model))
     if model.by:
         groups = without_empty_columns(
             glance(model).select(
@@ -165,7 +167,7 @@ def fit_sections(
         not estimates.dropped
     )
     base = [*sentences.errors(estimates), *sentences.intercept(estimates, per)]
-    base += ["In the zero part, the ratios are odds ratios of a structural zero."] * (
+    base += ["In the zero part, the ratios are odds ratios of a zero."] * (
         "zero" in spec.family.parts
     )
     drawn = fit_charts.forest_rows(ratios)

@@ -1,12 +1,13 @@
 """`fit.plot`: each chart, from the summary of the data that it needs."""
 
 from functools import cached_property
+from typing import Literal
 
 import altair as alt
 import polars as pl
 
-from polars_poisson.core.columns import column
-from polars_poisson.core.errors import check_choice
+from polars_poisson.core.columns import Names, as_names, column
+from polars_poisson.core.errors import FitError, UsageError, check_choice
 from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.measures import Measure
 from polars_poisson.data.sources import collect
@@ -14,12 +15,19 @@ from polars_poisson.inference import margins, shrunk
 from polars_poisson.io.inputs import Data
 from polars_poisson.model import diagnostics, rows
 from polars_poisson.model.autocorrelation import autocorrelation
+from polars_poisson.model.excess import excess
 from polars_poisson.model.holdout import own
 from polars_poisson.model.scoring import Scorer
 from polars_poisson.model.tidy import TidyOptions, tidy
-from polars_poisson.report import fit_charts
+from polars_poisson.report import excess_charts, fit_charts
 
 _MOST_POINTS = 1_500
+
+
+def has_whole_counts(scorer: Scorer) -> bool:
+    if scorer.spec.family.whole_counts:
+        return True
+    return not collect(rows.observed(scorer, None, ()).select((own("y") % 1 != 0).any())).item()
 
 
 class FitPlots:
@@ -50,19 +58,49 @@ class FitPlots:
         """The cross-validated deviance at each strength of the penalty."""
         return fit_charts.path(shrunk.path(self._estimates))
 
-    def residuals(self, x: str | None = None) -> alt.HConcatChart:
-        """Pearson and deviance residuals against a column, by default the fitted mean."""
+    def residuals(
+        self, x: str | None = None, type: Literal["quantile", "pearson", "deviance"] | None = None
+    ) -> alt.LayerChart:
+        """Residuals against a column, by default the fitted mean.
+
+        They are quantile residuals unless the response has fractions, which get Pearson's.
+        """
+        check_choice("type", type, (None, "quantile", "pearson", "deviance"))
+        if type == "deviance" and not self._estimates.spec.family.has_deviance:
+            raise FitError(
+                f"family={self._estimates.spec.family.name!r} has no deviance residuals."
+            )
+        name = f"resid_{type or ('quantile' if has_whole_counts(self._scorer) else 'pearson')}"
         title, keep = x or "Fitted mean", [x] if x else []
         if self._estimates.statistics.nobs <= _MOST_POINTS:
-            residuals = {name: own(name) for name in diagnostics.RESIDUALS}
             points = collect(
-                self._rows(*keep).select(x=column(x) if x else own("fitted"), **residuals)
+                self._rows(*keep).select(own(name).alias(name), x=column(x) if x else own("fitted"))
             )
-            return fit_charts.residual_points(in_level_order(points, ["x"]), title)
+            return fit_charts.residual_points(in_level_order(points, ["x"]), title, name)
         bands = (
             diagnostics.by_column(self._rows(x), x) if x else self._by_mean.with_columns(x="fitted")
         )
-        return fit_charts.residual_bands(bands, title)
+        return fit_charts.residual_bands(bands, title, name)
+
+    def qq(self) -> alt.LayerChart:
+        """The quantile residuals against normal quantiles."""
+        observed = rows.observed(self._scorer, None, ("freq", "resid_quantile"))
+        return fit_charts.qq(diagnostics.normal_quantiles(observed))
+
+    def funnel(self, data: Data, by: Names, *, unseen: str = "raise") -> alt.LayerChart:
+        """Each unit's observed over expected events, between limits at 95% and 99.8%."""
+        if not (keys := as_names(by)):
+            raise UsageError("A funnel needs by=, the column that names each unit.")
+        inner, outer = excess(self._scorer, data, keys, [0.95, 0.998], unseen)
+        return excess_charts.funnel(inner, outer, len(keys))
+
+    def excess(
+        self, data: Data, time: str, *, conf_level: float = 0.95, unseen: str = "raise"
+    ) -> alt.LayerChart:
+        """Observed events at each time, over the expected ones and their limits."""
+        return excess_charts.over_time(
+            excess(self._scorer, data, as_names([time]), [conf_level], unseen)[0], conf_level
+        )
 
     def linearity(self, x: str) -> alt.LayerChart:
         """The observed and the fitted log rate in bins of a column."""

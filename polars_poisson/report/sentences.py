@@ -29,6 +29,7 @@ def strongest_effect(estimates: Estimates, ratios: pl.DataFrame) -> list[str]:
         item.variable.name: item
         for item in items
         if part.intercept
+        and estimates.spec.family.is_proportional
         and item.variable.kind in ("factor", "number")
         and all(columns.count(name) == 1 for name in item.variable.columns)
     }
@@ -69,7 +70,7 @@ def intercept(estimates: Estimates, per: float) -> list[str]:
     where = " at the reference levels" * ("factor" in kinds)
     where += ", with each numeric term at 0" * ("number" in kinds)
     where += ", with the offsets at 0" * bool(spec.formula.offsets and "exposure" in spec.measures)
-    among = ", leaving structural zeros aside" * (len(encoding.parts) > 1)
+    among = ", before zeros are added or taken away" * spec.family.modifies_zero
     return [f"The intercept is {amount}{where}{among}."]
 
 

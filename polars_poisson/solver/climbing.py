@@ -1,6 +1,6 @@
 """A problem, and the climb from one start to the nearest maximum of its likelihood."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -32,6 +32,8 @@ _COSTLY_ROWS, _COSTLY_COLUMNS = 100_000, 64
 _SMALL_MEAN, _SMALL_MEAN_OF_STACK = 2, 20
 # A first step that moves a row further than this is no better than none.
 _LONGEST_FIRST_STEP = 4
+# Fits the means again under a model, or keeps them, and gives rows with those as their exposure.
+Refit = Callable[[RowModel | None], Source]
 
 
 @dataclass(frozen=True, eq=False)

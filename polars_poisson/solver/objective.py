@@ -13,6 +13,9 @@ from polars_poisson.core.group_axis import PerGroup
 from polars_poisson.solver.newton import Point
 from polars_poisson.solver.solution import Predictor
 
+# Stands for a curvature that is zero in every row, whose products need not be formed.
+NO_CURVATURE = np.zeros(())
+
 
 class RowTerms(NamedTuple):
     """Sums over a block, and per row the derivatives by each linear predictor.
@@ -39,7 +42,7 @@ class RowTerms(NamedTuple):
             loss,
             pearson,
             tuple(scaled(s, mass) for s in scores),
-            tuple(scaled(c, mass) for c in curvatures),
+            tuple(scaled(c, mass) if c.ndim else c for c in curvatures),
         )
 
 

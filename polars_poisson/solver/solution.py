@@ -103,7 +103,9 @@ class Predictor:
     def is_unlike_data(self, products: Products) -> Array:
         """Which rows are open whatever the counts, as no fitted rows combine to give them."""
         # Absorbed factors have one probe for both causes.
-        ray = self.alias_probe if self.directions else self.alias_probe or self.limit_probe
+        ray = self.alias_probe
+        if self.design.layout.absorbed and not self.directions:
+            ray = ray or self.limit_probe
         return np.zeros(products.block.y.shape, bool) if ray is None else products.signs(ray) != 0
 
 

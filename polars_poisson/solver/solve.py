@@ -57,7 +57,7 @@ def _without_effects(pilot: Problem, columns: Array) -> Array | None:
     events = span(pilot.source, plain, np.union1d([0], columns), Rows(events=True))
     if len(events.dependent) or events.design.derived:
         return None
-    rough = climb_cold(pilot, pilot.family, of_span(events))
+    rough = climb_cold(pilot, pilot.family.to_start_from(), of_span(events))
     return (
         np.pad(rough.count.coefficients, (0, layout.length - layout.width))
         if rough.converged

@@ -13,12 +13,17 @@ from polars_poisson.tables.crosstabs import expected_counts
 from polars_poisson.tables.surveyed import Units, weighted_cells
 
 _MAX_CELLS = 2_500
+# Design effects are near 1. Below this they are the rounding of a variance of zero.
+_NO_VARIANCE = 1e-10
 
 
 @np.errstate(all="ignore")
 def rao_scott(data: Data, row: str, column: str, survey: Survey) -> pl.DataFrame:
     units = weighted_cells(data, survey, as_names([row, column]), (row, column))
     dropped = units.dropped.sum()
+    # As in R, the PSUs of rows with a null still count.
+    rows_in_domain = units.used + units.dropped
+    degrees = units.degrees(np.zeros(units.cells.height, int), 1, rows_in_domain)[0]
     units = Units(units.survey, units.sampling, units.cells.filter(units.used > 0))
     (rows, down), (columns, across) = units.numbered([row]), units.numbered([column])
     if min(shape := (down.height, across.height)) < 2:
@@ -50,8 +55,8 @@ def rao_scott(data: Data, row: str, column: str, survey: Survey) -> pl.DataFrame
         )
     variance = squares - sampling.between(strata, totals)
     effects = np.linalg.pinv(contrasts.T @ weighted / nobs, rtol=1e-12, hermitian=True) @ variance
-    df, degrees = effects.trace() ** 2 / np.vdot(effects, effects.T), units.degrees(0 * cells, 1)[0]
-    statistic = pearson / effects.trace()
+    total = effects.trace() if effects.trace() > _NO_VARIANCE and degrees > 0 else np.nan
+    df, statistic = total**2 / np.vdot(effects, effects.T), pearson / total
     if not np.isfinite(p_value := scipy.special.fdtrc(df, df * degrees, statistic)):
         warn("The design has no degrees of freedom, or no variance, so the test is null.")
     return output(
@@ -63,4 +68,4 @@ def rao_scott(data: Data, row: str, column: str, survey: Survey) -> pl.DataFrame
         n_dropped=int(dropped),
         min_expected=nobs * expected.min(),
         method="rao_scott",
-    ).insert_column(1, pl.Series("df", [df], nan_to_null=True))
+    ).insert_column(1, pl.Series("df", np.array([df]), nan_to_null=True))

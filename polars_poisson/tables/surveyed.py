@@ -63,15 +63,16 @@ class Units:
             return np.zeros(self.cells.height, np.intp), pl.DataFrame()
         return distinct(self.cells[:, list(dict.fromkeys(keys))])
 
-    def degrees(self, domains: Array, count: int) -> Array:
+    def degrees(self, domains: Array, count: int, rows: Array | None = None) -> Array:
         """The PSUs less the strata, of those that hold a domain's rows."""
-        has_rows = self.used > 0
+        rows = self.used if rows is None else rows
+        has_rows = rows > 0
 
         def occurring(ids: Array) -> Array:
             pairs = np.unique(np.column_stack([domains, ids])[has_rows], axis=0)
             return np.bincount(pairs[:, 0], minlength=count)
 
-        units = np.bincount(domains, self.used, count)
+        units = np.bincount(domains, rows, count)
         units = occurring(self.numbered(self.survey.keys)[0]) if self.survey.psu else units
         left = units - occurring(self.sampling.places(self.cells))
         return np.where(left > 0, left, np.nan)

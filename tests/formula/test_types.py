@@ -86,7 +86,8 @@ def test_long_decimals_keep_their_labels(given):
         {"id": ids, "y": [1, 2, 3, 4], "d": [Decimal("1.50"), Decimal("20.00")] * 2}
     )
     assert given(rows).poisson.fit("y ~ C(id)").tidy()["level"][1] == "123456789012345679"
-    assert given(rows).poisson.fit("y ~ C(d)").relativities()["level"].to_list() == ["1.5", "20"]
+    levels = given(rows).poisson.fit("y ~ C(d)").relativities()["level"]
+    assert levels.to_list() == [None, "1.5", "20"]
 
 
 @pytest.mark.parametrize("options", [{"sum": "v"}, {"freq": "v"}, {"sum": "w", "freq": "w"}])

@@ -64,7 +64,7 @@ def test_chosen_errors_reach_everything_downstream(rows):
     fit = rows.poisson.fit("wide ~ b", cluster="g")
     row = fit.tidy(exponentiate=True).row(1, named=True)
     assert fit.rate_ratios("b")["conf_low"].item() == pytest.approx(row["conf_low"])
-    assert fit.relativities()["conf_low"][1] == pytest.approx(row["conf_low"])
+    assert fit.relativities()["conf_low"][2] == pytest.approx(row["conf_low"])
     assert fit.anova().select("statistic", "test").row(0) == (
         pytest.approx(row["statistic"] ** 2),
         "wald",
@@ -158,7 +158,7 @@ def test_simulations_recover_their_parameters():
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [
-        ("y ~ x | g", {"family": "negbin"}, "negbin"),
+        ("y ~ x | g", {"family": "zip"}, "zip"),
         ("holes ~ x", {"family": "zip", "vcov": "HC3"}, "HC3"),
         ("y ~ poly(w, 3)", {}, "at least 4 distinct"),
         ("y ~ ns(w, 4)", {}, "at least 5 distinct"),
@@ -181,6 +181,7 @@ def test_hold_out_checks(given):
         [0.5, 2.25, 2.25]
     )
     assert fit.relativities().select("exposure", "events", "relativity").rows() == [
+        (None, None, pytest.approx(0.5)),
         (2, 1, 1),
         (4, 9, pytest.approx(4.5)),
     ]

@@ -347,6 +347,6 @@ def test_other_libraries_keep_their_order_of_categories(tmp_path):
         path,
         relation,
     ):
-        assert pp.fit(data, "y ~ k").relativities()["level"].to_list() == order
+        assert pp.fit(data, "y ~ k").relativities()["level"][1:].to_list() == order
     bands = rows.assign(k=pd.cut([2, 7, 12], [0, 5, 10, 15]))
     assert pp.fit(bands, "y ~ k").tidy()["term"][2] == "k[(10, 15]]"

@@ -64,7 +64,7 @@ VERBS = {
     "pairs": lambda fit: fit.rate_ratios("a", pairs="all"),
     "rates": lambda fit: fit.adjusted_rates("a"),
     "relativities": lambda fit: fit.relativities(),
-    "augment": lambda fit: fit.augment(),
+    "augment": lambda fit: fit.augment().drop("resid_quantile"),  # It is drawn by position.
     "other errors": lambda fit: fit.with_vcov(cluster="week").tidy(),
 }
 
@@ -78,7 +78,11 @@ def test_every_verb_of_a_stack_equals_that_of_each_group_alone(case):
     )
     alone = [pp.fit(data.filter(g=g), formula, exposure="t", **options) for g in range(GROUPS)]
     new = data.with_columns(pl.col("x") * 1.5)
-    for verb in (*VERBS.values(), lambda fit: fit.predict(new, conf_level=0.9, unseen="null")):
+    # A zero part with terms has no table of relativities.
+    verbs = [
+        verb for name, verb in VERBS.items() if name != "relativities" or "zero" not in options
+    ]
+    for verb in (*verbs, lambda fit: fit.predict(new, conf_level=0.9, unseen="null")):
         result = verb(together)
         for g, fit in enumerate(alone):
             expected = verb(fit)
@@ -140,7 +144,7 @@ def test_sparse_groups_that_are_refitted_on_their_cells(seed):
     data = pl.DataFrame({"g": np.arange(300) % 15, **levels, "y": rng.poisson(0.5, 300)})
     for formula in ("y ~ a * b", "y ~ a + b"):
         together = pp.fit(data, formula, by="g")
-        for verb in (VERBS["anova"], VERBS["rates"], VERBS["ratios"], lambda fit: fit.augment()):
+        for verb in (VERBS["anova"], VERBS["rates"], VERBS["ratios"], VERBS["augment"]):
             result = verb(together)
             for g in range(15):
                 expected = verb(pp.fit(data.filter(g=g), formula)).drop("g", strict=False)

@@ -30,8 +30,8 @@ def answers(data, formula, options, **more):
         fit.anova(),
         fit.anova(3, "rao"),
         fit.rate_ratios("a"),
-        fit.relativities(),
     ]
+    found += [] if "zero" in options else [fit.relativities()]
     kinds = ["HC1"] if options.get("family") == "zip" else ["HC1", "HC3"]
     found += [fit.with_vcov(kind).tidy() for kind in kinds]
     return [*found, fit.with_vcov(cluster=["g", "h"]).vcov(), fit.goodness_of_fit()]

@@ -35,8 +35,14 @@ def test_a_loaded_fit_is_the_fit(rows, tmp_path, name):
     limits = None if name == "absorbed" else 0.9
     assert loaded.predict(new, conf_level=limits).equals(fit.predict(new, conf_level=limits))
     assert new.select(loaded.expr("rate")).equals(new.select(fit.expr("rate")))
-    for verb in ("tidy", "glance", "vcov", "relativities"):
+    for verb in ("tidy", "glance", "vcov"):
         assert getattr(loaded, verb)().equals(getattr(fit, verb)())
+    no_table = {"bases": "has no rows", "troubled": "overflows", "zip": "no product"}
+    if name in no_table:
+        with pytest.raises(pp.FitError, match=no_table[name]):
+            loaded.relativities()
+    else:
+        assert loaded.relativities().equals(fit.relativities())
     same(loaded.evaluate(new), fit.evaluate(new))
     same(loaded.contrast({"a[q]": 2}), fit.contrast({"a[q]": 2}))
     with pytest.raises(pp.FitError, match="loaded fit"):

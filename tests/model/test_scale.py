@@ -57,7 +57,8 @@ def test_each_group_equals_its_own_fit(given, formula, options):
         alone = own.poisson.fit(formula, **options)
         for verb, result in zip(verbs, results, strict=True):
             same(result.filter(inside).drop("g"), verb(alone), 1e-6)
-        same(augmented.filter(inside), alone.augment(), 1e-6)
+        by_position = "resid_quantile"
+        same(augmented.filter(inside).drop(by_position), alone.augment().drop(by_position), 1e-6)
         same(grouped.predict(own, conf_level=0.9), alone.predict(own, conf_level=0.9), 1e-6)
 
 

@@ -131,7 +131,8 @@ def test_a_pickle_carries_only_the_columns_in_use(rows, options, lazy):
 def test_a_group_scores_as_if_fitted_alone(rows, tmp_path):
     alone = rows.filter(b="u")
     grouped = rows.poisson.fit("y ~ x | g + h", by="b")
-    same(grouped.augment().filter(b="u"), alone.poisson.fit("y ~ x | g + h").augment())
+    own = alone.poisson.fit("y ~ x | g + h").augment()
+    same(grouped.augment().filter(b="u").drop("resid_quantile"), own.drop("resid_quantile"))
     rows = rows.with_columns(z=pl.col("x") * (pl.col("b") == "v"))
     loaded = pp.load(rows.poisson.fit("y ~ t + z", by="b").save(tmp_path / "model.json"))
     with pytest.raises(pp.DataError, match="not estimable"):

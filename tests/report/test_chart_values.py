@@ -64,7 +64,7 @@ def test_dots_and_limits(fit):
 
 
 def test_residuals(fit, rows, mean):
-    dots, order = layer(fit.plot.residuals().hconcat[0], 0), np.argsort(mean)
+    dots, order = layer(fit.plot.residuals(type="pearson"), 0), np.argsort(mean)
     assert plotted(dots, "x") == pytest.approx(mean[order])
     assert plotted(dots, "y") == pytest.approx(((rows["y"].to_numpy() - mean) / mean**0.5)[order])
 

@@ -92,7 +92,7 @@ def test_the_report_in_a_browser(tmp_path):
 
     page = Page(run("--dump-dom").stdout)
     assert "script" not in page.tags
-    assert [link[:18] for link in page.links] == ["data:image/svg+xml"] * 4
+    assert [link[:18] for link in page.links] == ["data:image/svg+xml"] * 5
     assert f"{MARKUP}[q<img src=x onerror=alert(1)>]" in page.text
     run(f"--print-to-pdf={tmp_path / 'report.pdf'}")
     assert (tmp_path / "report.pdf").stat().st_size > 20_000

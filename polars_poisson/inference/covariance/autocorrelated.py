@@ -78,6 +78,8 @@ class Autocorrelated(Sandwich):
         assert self.options
         times, scores = keyed_scores(solution, one_at_a_time(data), [self.options.time])
         steps, lags = steps_of(times.to_series(), self.about), self.options.lags
+        if lags and lags > (span := np.ptp(steps)):
+            raise UsageError(f"lags={lags} is more than the {span:,.0f} steps of {self.about!r}.")
         lags = int(4 * (len(steps) / 100) ** (2 / 9)) if lags is None else lags
         earlier = scores / 2
         for offset in range(1, min(lags + 1, len(steps))):

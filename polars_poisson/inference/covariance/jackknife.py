@@ -237,7 +237,7 @@ class Jackknife(Clustered):
             raise UsageError(
                 "The jackknife, vcov='HC3', takes one way of clusters. Use 'HC0' or 'HC1'."
             )
-        if len(family.parts) > 1:
+        if not family.has_leverage:
             raise self.refusal(f"family={family.name!r}, which has no leverage")
 
     def meat(self, solution: Solution, data: FitData) -> Meat:

@@ -1,9 +1,11 @@
 """Leverage: a row's weight times x'(X'WX)^-1 x."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import scipy
 
 from polars_poisson.core.arrays import Array, even_slices
 from polars_poisson.data.dataset import Dataset
@@ -37,6 +39,16 @@ class _Effects:
     own: Array
     by_lead: Array
     covariance: Array
+    noise: Array
+    means: Array
+
+    def of_totals(self, by_effect: Sequence["scipy.sparse.csr_array"]) -> Array:
+        """The same for sums of rows, given each one's total in every level of each factor."""
+        lead = by_effect[self.lead]
+        sides = -(lead @ self.means)
+        for k, start in zip(self.others, self.starts, strict=True):
+            sides[:, start : start + by_effect[k].shape[1]] += by_effect[k].toarray()
+        return np.asarray((lead * lead) @ self.noise + np.vecdot(sides @ self.covariance, sides))
 
     def __call__(self, products: Products) -> Array:
         lead = products.levels[self.lead]
@@ -73,7 +85,9 @@ def _effects(solution: Solution, dataset: Dataset) -> _Effects | None:
     by_lead = means @ covariance
     own = system.reciprocal + np.vecdot(by_lead, means)
     starts = [part.start for part in reduced.parts[1:]]
-    return _Effects(system.lead, system.others, starts, own, by_lead, covariance)
+    return _Effects(
+        system.lead, system.others, starts, own, by_lead, covariance, system.reciprocal, means
+    )
 
 
 @dataclass(frozen=True)
@@ -90,6 +104,14 @@ class RandomShare:
             return None
         return cls(
             levels, levels.joint(solution.bread), Places.of(predictor.design, predictor.free)
+        )
+
+    def of_totals(self, gradients: Array, by_level: "scipy.sparse.csr_array") -> Array:
+        """The whole variance of sums of rows, from their gradients by columns and by levels."""
+        rows = np.pad(gradients, ((0, 0), (0, len(self.levels.extra))))
+        rows -= self.levels.regression.summed(by_level)
+        return np.asarray(
+            np.vecdot(rows @ self.joint[:, :-1], rows) + (by_level * by_level) @ self.levels.noise
         )
 
     def __call__(self, products: Products) -> Array:

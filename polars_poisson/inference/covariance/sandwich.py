@@ -38,7 +38,7 @@ class Sandwich(Vcov):
     leverage_power: int = 0
 
     def check(self, family: Family) -> None:
-        if self.leverage_power and len(family.parts) > 1:
+        if self.leverage_power and not family.has_leverage:
             raise self.refusal(f"family={family.name!r}, which has no leverage")
 
     def refusal(self, other: str) -> UsageError:

@@ -29,7 +29,7 @@ from polars_poisson.io.options import ReadOptions
 from polars_poisson.io.storage import FilePath, StorageOptions, read_bytes
 from polars_poisson.model import tidy
 from polars_poisson.model.groups import Fitted
-from polars_poisson.model.model import Model
+from polars_poisson.model.model import Doubts, Model
 from polars_poisson.model.store import records as saved
 from polars_poisson.model.store.migration import upgraded
 from polars_poisson.model.store.saving import checksum
@@ -73,6 +73,7 @@ def _spec(spec: saved.SavedSpec) -> Spec:
         is_table=spec.is_table,
         left_out=spec.left_out,
         mean_weight=spec.mean_weight,
+        dates=tuple(spec.dates),
         penalty=Penalty(**dict(spec.penalty)) if spec.penalty else None,
     )
 
@@ -103,7 +104,9 @@ def _encoding(spec: Spec, fit: saved.SavedFit, groups: Shape) -> Encoding:
             if variable.kind == "score"
             else None
         )
-        learnt.append(Learnt(variable, levels, _basis(variable, own, groups), scores))
+        learnt.append(
+            Learnt(variable, levels, _basis(variable, own, groups), scores, own.moved_from)
+        )
     encoding = Encoding(tuple(learnt), spec.formula.parts)
     check_width(encoding)
     return encoding
@@ -233,7 +236,13 @@ def _model(record: saved.SavedModel) -> Model:
         raise ValueError("its groups do not match its keys")
     fitted = [_fitted(spec, own) for own in record.fits]
     ReadOptions.of(record.recipe.reading)
-    model = Model(spec, fitted, keys, record.failures, error_ratio=record.error_ratio)
+    model = Model(
+        spec,
+        fitted,
+        keys,
+        record.failures,
+        doubts=Doubts(np.array([record.error_ratio]), record.better_family),
+    )
     return model.with_recipe(Recipe(dict(record.recipe.columns), record.recipe.reading))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from polars_poisson.model.store.packing import Packed
 
@@ -54,6 +54,7 @@ class SavedSpec(Record):
     left_out: str = ""
     penalty: SavedPenalty | None = None
     mean_weight: float = 1.0
+    dates: tuple[str, ...] = ()
 
 
 class SavedRecipe(Record):
@@ -65,6 +66,7 @@ class SavedRecipe(Record):
 
 class SavedLearnt(Record):
     levels: list[str] | None = None
+    moved_from: NonNegativeInt = 0
     scores: Packed | None = None
     knots: Packed | None = None
     centres: Packed | None = None
@@ -163,3 +165,4 @@ class SavedModel(Record):
     fits: list[SavedFit]
     failures: dict[int, str]
     error_ratio: float = float("nan")
+    better_family: str | None = None

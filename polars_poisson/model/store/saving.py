@@ -54,6 +54,7 @@ def _spec(spec: Spec) -> Fields:
         "is_table": spec.is_table,
         "left_out": spec.left_out,
         "mean_weight": spec.mean_weight,
+        "dates": spec.dates,
         "penalty": spec.penalty and vars(spec.penalty),
     }
 
@@ -97,7 +98,7 @@ def _fit(fitted: Fitted) -> Fields:
         "is_stack": bool(estimates.groups),
         "learnt": [
             {name: getattr(item.basis, name, None) for name in constants}
-            | {"levels": item.labels or None, "scores": item.scores}
+            | {"levels": item.labels or None, "scores": item.scores, "moved_from": item.moved_from}
             for item in estimates.encoding.learnt
         ],
         "level_exposure": [own.exposure for own in estimates.level_totals],
@@ -148,7 +149,8 @@ def write_model(model: Model, path: FilePath, options: StorageOptions) -> None:
             "keys": list(map(_key, model.keys)),
             "fits": list(map(_fit, model.fitted)),
             "failures": model.failures,
-            "error_ratio": model.error_ratio,
+            "error_ratio": model.doubts.ratios[0],
+            "better_family": model.doubts.family,
         }
     )
     content = json.loads(record.model_dump_json())

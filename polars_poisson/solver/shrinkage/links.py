@@ -65,6 +65,12 @@ class Links:
         sums[..., self.at] = np.dot(by_level, self.dense)
         return sums if self.sparse is None else sums + by_level @ self.sparse
 
+    def summed(self, by_level: "scipy.sparse.csr_array") -> Array:
+        """As `transposed`, for a sparse matrix."""
+        sums = np.zeros((by_level.shape[0], self.width))
+        sums[:, self.at] = by_level @ self.dense
+        return sums if self.sparse is None else sums + (by_level @ self.sparse).toarray()
+
     @cached_property
     def _by_column(self) -> "scipy.sparse.csr_array":
         assert self.sparse is not None
@@ -166,18 +172,6 @@ class LevelCovariance(NamedTuple):
     @property
     def block_rows(self) -> int:
         return TABLE_ENTRIES // (self.regression.width + 1)
-
-    def condensed(self, gradients: Array) -> Array:
-        """Rows over the columns and the levels, as shorter ones with the same covariances.
-
-        Those are over the columns, the log precisions, and independent errors of variance 1.
-        """
-        columns, by_level = np.split(gradients, [-len(self.noise)], axis=1)
-        joint = np.pad(columns, ((0, 0), (0, len(self.extra)))) - self.regression.transposed(
-            by_level
-        )
-        own = np.transpose(np.linalg.qr(np.nan_to_num(by_level * np.sqrt(self.noise)).T, mode="r"))
-        return np.hstack([joint, own])
 
     def of_levels(self, joint: Array, levels: Levels) -> tuple[Array, Array]:
         """The variance of each effect, and minus its covariance with each column."""

@@ -4,7 +4,7 @@ The design's first column is the constant. It helps to condition the others, and
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from polars_poisson.core.parallel import Largest, each, fold, listed
 from polars_poisson.solver.climbing import Problem
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.linalg import independent, remainders, without_noise
-from polars_poisson.solver.newton import Point, maximise
+from polars_poisson.solver.newton import Point, Precision, maximise
 from polars_poisson.solver.objective import Objective, PenaltyTerms, RowModel, Sums
 from polars_poisson.solver.products import Products, Ray, assemble
 from polars_poisson.solver.rank import Rows, span
@@ -249,6 +249,30 @@ def _connections(design: Design, block: Block, used: int) -> Connections:
     return connections(codes, [layout.sizes[factor] for factor in layout.absorbed], used)
 
 
+@dataclass
+class _Turns:
+    """A `Refit` of the rows that are not separated."""
+
+    block: Block
+    predictor: Predictor
+    effort: Effort
+    precision: Precision
+    converged: bool = True
+    iterations: int = 0
+
+    def __call__(self, family: RowModel | None) -> Source:
+        block, design = self.block, Design(self.predictor.design.layout)
+        if family:
+            system = _AbsorbedSystem(block, self.predictor, self.effort)
+            ascent = maximise(
+                Objective(system, family), np.zeros(design.layout.length), self.precision
+            )
+            (self.predictor,), self.converged = system.moved(ascent.position), ascent.converged
+            self.iterations += ascent.iterations
+        means = scaled(np.exp(_per_row(block, design, self.predictor.fitted)), block.exposure)
+        return Resident([Block((), (), block.y, means, block.weight, block.freq)])
+
+
 def solve_absorbed(problem: Problem, columns: Array, start: Array | None = None) -> Solution:
     """Fit `columns` beside the factors. `start` holds the values of the other columns."""
     everything, effort, plain = gather(problem.source), Effort(), problem.designs[0].narrow
@@ -277,7 +301,7 @@ def solve_absorbed(problem: Problem, columns: Array, start: Array | None = None)
             signs = _per_row(block, plain, partial(Products.signs, ray=_ray(direction)))
             block = block.take(np.flatnonzero(signs == 0))
         system = _AbsorbedSystem(block, _swept(block, predictor, events), effort)
-        objective = Objective(system, problem.family, problem.penalty)
+        objective = Objective(system, problem.family.to_start_from(), problem.penalty)
         ascent = maximise(objective, np.zeros(plain.layout.length), precision)
         (predictor,), direction = system.moved(ascent.position), system.direction
         iterations += ascent.iterations
@@ -295,10 +319,14 @@ def solve_absorbed(problem: Problem, columns: Array, start: Array | None = None)
     )
     if point.information is None:
         return solution
+    levels, turns = point.information, _Turns(block, predictor, effort, precision)
+    if own := problem.family.with_effects(problem, turns):
+        predictor, converged = turns.predictor, solution.converged & own.converged & turns.converged
+        solution = replace(own, converged=converged, iterations=iterations + turns.iterations)
+        weigh = partial(row_weights, own.family, predictor, None)
+        levels = LevelSystem(block, predictor.design, predictor.free, weigh, effort)
     predictor = replace(predictor, aliased=plain.marks(found.dependent), directions=directions)
-    solution = _identified(
-        replace(solution, predictors=(predictor,)), everything, point.information
-    )
+    solution = _identified(replace(solution, predictors=(predictor,)), everything, levels)
     if problem.penalty:
         curvature = np.diag(problem.penalty.weights[solution.count.free])
         solution = replace(solution, information=solution.information + curvature)

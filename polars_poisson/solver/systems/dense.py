@@ -28,7 +28,10 @@ _BRISK_RATE, _STEADY_PIVOT = 0.05, 1e-5
 def cross_tables(products: Sequence[Products], weights: Sequence[Array]) -> Tables:
     """Tables for every pair of predictors, given the upper triangle of the row weights."""
     pairs = combinations_with_replacement(products, 2)
-    return tuple(a.cross(b, weight) for (a, b), weight in zip(pairs, weights, strict=True))
+    return tuple(
+        a.cross(b, weight) if weight.ndim else ()
+        for (a, b), weight in zip(pairs, weights, strict=True)
+    )
 
 
 def joint_matrix(predictors: Sequence[Predictor], tables: Tables) -> Array:
@@ -36,7 +39,10 @@ def joint_matrix(predictors: Sequence[Predictor], tables: Tables) -> Array:
     count, blocks = len(predictors), {}
     for (i, j), table in zip(combinations_with_replacement(range(count), 2), tables, strict=True):
         a, b = predictors[i], predictors[j]
-        block = assemble(table, a.design, None if i == j else b.design)
+        if table:
+            block = assemble(table, a.design, None if i == j else b.design)
+        else:
+            block = np.zeros((*a.coefficients.shape[:-1], len(a.free), len(b.free)))
         if block.shape[-2:] != (len(a.free), len(b.free)):
             block = block[..., a.free[:, None], b.free]
         blocks[j, i], blocks[i, j] = block.swapaxes(-1, -2), block
