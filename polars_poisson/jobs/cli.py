@@ -167,10 +167,10 @@ def fit(
     weights: Annotated[str | None, _text("Prior weights.", "COL")] = None,
     freq: Freq = None,
     family: Annotated[
-        str, _text("Such as poisson, quasipoisson, negbin or zip.", "NAME")
+        str, _text("Such as poisson, quasipoisson, negbin, zip or hurdle.", "NAME")
     ] = "poisson",
     zero: Annotated[
-        str | None, _text("The zero part of a zip model, such as '~ age'.", "FORMULA")
+        str | None, _text("The zero part of a zip or hurdle model, such as '~ age'.", "FORMULA")
     ] = None,
     vcov: Annotated[str, _text("model, or HC0 to HC3.", "KIND")] = "model",
     cluster: Annotated[
@@ -269,6 +269,9 @@ def predict(
     conf_level: Annotated[
         float | None, _text("Add limits at this level, such as 0.95.", "LEVEL")
     ] = None,
+    interval: Annotated[
+        str, _text("Limits for the mean, or for the count.", "mean|count")
+    ] = "mean",
     name: Annotated[str, _text("The name of the new column.", "NAME")] = "fitted",
     unseen: Annotated[str, _text("What a new level gives.", "raise|null")] = "raise",
 ) -> None:
@@ -276,7 +279,7 @@ def predict(
     from polars_poisson.jobs.commands import predict_command
 
     options = {"type": type, "per": per, "conf_level": conf_level, "name": name, "unseen": unseen}
-    predict_command(model, source, options, reading, out=out)
+    predict_command(model, source, options | {"interval": interval}, reading, out=out)
 
 
 @app.command()

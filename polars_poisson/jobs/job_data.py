@@ -17,7 +17,7 @@ from polars_poisson.data.sql import parse_sql
 from polars_poisson.io.inputs import open_table
 from polars_poisson.io.storage import StorageOptions, is_url
 from polars_poisson.io.table import Frame, Table, left_out_text
-from polars_poisson.jobs.job_file import Holdout, Input, Job, Model, Score
+from polars_poisson.jobs.job_file import Holdout, Input, Job, Model, Scored
 from polars_poisson.tables.person_time import person_time
 
 _BYTES_PER_VALUE = 12
@@ -92,7 +92,7 @@ def read_input(
 
 
 def read_scored_input(
-    job: Job, score: Score, folder: Path, storage_options: StorageOptions
+    job: Job, score: Scored, folder: Path, storage_options: StorageOptions
 ) -> pl.LazyFrame:
     """A score's own input, which must meet the rules on the columns that it has."""
     assert score.input

@@ -272,14 +272,26 @@ class Comparison(Section):
     test: Literal["lr", "rao", "wald", "f", "aic"] | None = None
 
 
-class Score(Section):
+class Scored(Section):
+    """A model with the rows that it is applied to: by default, the job's."""
+
     model: str
     input: Input | None = None
+    unseen: Literal["raise", "null"] = "raise"
+
+
+class Score(Scored):
     type: Literal["count", "response", "rate", "link", "zero"] = "count"
     per: Positive = 1
     conf_level: Share | None = None
+    interval: Literal["mean", "count"] = "mean"
     name: str = "fitted"
-    unseen: Literal["raise", "null"] = "raise"
+
+
+class Excess(Scored):
+    by: Names = []
+    conf_level: Share = 0.95
+    thresholds: dict[Literal["observed", "excess", "ratio", "p_value", "n_dropped"], Range] = {}
 
 
 class Job(Section):
@@ -297,12 +309,13 @@ class Job(Section):
     models: dict[Name, Model] = {}
     comparisons: dict[Name, Comparison] = {}
     scores: dict[Name, Score] = {}
+    excess: dict[Name, Excess] = {}
 
     @model_validator(mode="after")
     def _references_hold(self) -> Self:
         names = [
             name.casefold()
-            for name in (*self.tables, *self.models, *self.comparisons, *self.scores)
+            for name in (*self.tables, *self.models, *self.comparisons, *self.scores, *self.excess)
         ]
         if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise ValueError(f"The name {twice[0]!r} is used twice, and names become file names.")
@@ -310,7 +323,7 @@ class Job(Section):
             raise ValueError("The job has no tables and no models.")
         for name in (
             *(m for own in self.comparisons.values() for m in own.models),
-            *(s.model for s in self.scores.values()),
+            *(s.model for s in (*self.scores.values(), *self.excess.values())),
         ):
             _known(name, self.models, "model")
         for name, model in self.models.items():

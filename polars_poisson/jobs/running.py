@@ -13,7 +13,7 @@ import polars as pl
 
 from polars_poisson.api.comparing import anova, compare
 from polars_poisson.api.fit import Fit, Unseen, as_fit
-from polars_poisson.core.errors import FitError, PoissonError, UsageError, warn
+from polars_poisson.core.errors import FitError, PoissonError, UsageError, listing, warn
 from polars_poisson.data.first_pass import first_pass
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import collect, open_input
@@ -24,7 +24,7 @@ from polars_poisson.io.storage import FilePath, StorageOptions, is_url
 from polars_poisson.io.table import Frame
 from polars_poisson.io.writing import written
 from polars_poisson.jobs import job_data
-from polars_poisson.jobs.job_file import TABLE_KINDS, Job, Model, Table, read_job
+from polars_poisson.jobs.job_file import TABLE_KINDS, Job, Model, Range, Scored, Table, read_job
 from polars_poisson.jobs.outputs import shrinkage_frames, write_frame, write_scores
 from polars_poisson.model.estimation import Settings
 from polars_poisson.model.fitting import fit_model
@@ -90,6 +90,17 @@ def _fit_models(job: Job, data: job_data.JobData) -> dict[str, Fit]:
     return fits
 
 
+def _check_threshold(frame: pl.DataFrame, name: str, limits: Range, keys: Sequence[str]) -> None:
+    for value, *own_keys in frame[:, [name, *keys]].iter_rows():
+        if value is None or not limits.min <= value <= limits.max:
+            shown = "null" if value is None else f"{value:.6g}"
+            where = f" for {listing(own_keys)}" if keys else ""
+            raise FitError(
+                f"{name} is {shown}{where}, outside its threshold of {limits.min:g} to "
+                f"{limits.max:g}. No output was replaced."
+            )
+
+
 def _model_frames(
     model: Model, fit: Fit, held_out: Frame | None, unseen: Unseen
 ) -> dict[str, pl.DataFrame]:
@@ -110,13 +121,9 @@ def _model_frames(
         if left_out := frames["evaluate"]["n_dropped"].sum():
             warn(f"{left_out:,} held-out rows have a null or no prediction, and are not evaluated.")
     for name, limits in model.thresholds.items():
-        for value in frames["glance" if name in frames["glance"] else "evaluate"][name]:
-            if value is None or not limits.min <= value <= limits.max:
-                shown = "null" if value is None else f"{value:.6g}"
-                raise FitError(
-                    f"{name} is {shown}, outside its threshold of {limits.min:g} to "
-                    f"{limits.max:g}. No output was replaced."
-                )
+        _check_threshold(
+            frames["glance" if name in frames["glance"] else "evaluate"], name, limits, fit.by
+        )
     return frames
 
 
@@ -135,6 +142,11 @@ def _run(
         write_frame(frame, draft / f"{name}.parquet", source=source, formula=formula)
         if isinstance(frame, pl.DataFrame):
             result.frames[name] = frame
+
+    def rows_of(scored: Scored) -> Frame:
+        if scored.input:
+            return job_data.read_scored_input(job, scored, folder, storage)
+        return data.everything
 
     for name, table in job.tables.items():
         with _step(f"tables.{name}"):
@@ -169,16 +181,26 @@ def _run(
             keep(name, frame, "; ".join(fit.formula for fit in fits.values()))
     for name, score in job.scores.items():
         with _step(f"scores.{name}"):
-            rows = (
-                job_data.read_scored_input(job, score, folder, storage)
-                if score.input
-                else data.everything
-            )
             origin = _origin(folder, (score.input or job.input).path)
-            request = Prediction(score.type, score.per, score.conf_level, score.name, score.unseen)
-            write_scores(
-                fitted[score.model], rows, request, draft / f"{name}.parquet", source=origin
+            request = Prediction(
+                score.type, score.per, score.conf_level, score.name, score.unseen, score.interval
             )
+            write_scores(
+                fitted[score.model],
+                rows_of(score),
+                request,
+                draft / f"{name}.parquet",
+                source=origin,
+            )
+    for name, asked in job.excess.items():
+        with _step(f"excess.{name}"):
+            fit = fitted[asked.model]
+            frame = fit.excess(rows_of(asked), asked.by, asked.conf_level, unseen=asked.unseen)
+            for statistic, limits in asked.thresholds.items():
+                _check_threshold(
+                    frame, statistic, limits, list(dict.fromkeys([*fit.by, *asked.by]))
+                )
+            keep(name, frame, fit.formula)
     if job.report:
         with _step("the report"):
             page = import_module("polars_poisson.jobs.job_report").job_page(

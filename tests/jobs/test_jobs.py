@@ -260,3 +260,26 @@ def test_a_full_disk_names_the_output(job, tmp_path):
         )
         assert done.returncode == 1
         assert f"Cannot write '{tmp_path / 'out'}" in done.stderr
+
+
+EXCESS = """interval = "count"
+conf_level = 0.9
+[excess.alerts]
+model = "small"
+by = "b"
+thresholds = { ratio = { max = 50 } }
+"""
+
+
+def test_a_job_writes_limits_for_counts_and_totals(job):
+    result = pp.run_job(job(JOB + EXCESS))
+    scored = pl.read_parquet(result.out / "scored.parquet")
+    assert (scored[scored.columns[-1]] % 1 == 0).all()
+    found = pl.read_parquet(result.out / "alerts.parquet")
+    totals = scored.group_by("b").agg(pl.col("y").sum()).sort("b")
+    assert found.sort("b")["b", "observed"].rows() == totals.rows()
+
+
+def test_an_excess_past_its_threshold_stops_the_job_and_names_the_row(job):
+    with pytest.raises(pp.FitError, match=r"excess.alerts: ratio is .* for '\w', outside"):
+        pp.run_job(job(JOB + EXCESS.replace("max = 50", "max = 0.1")))
