@@ -11,6 +11,8 @@ from polars_poisson.core.levels import labels
 _UNEVEN = 0.15
 # If fewer of the gaps than this are a single step, that step is a coincidence.
 _SINGLE_STEPS = 0.1
+# A Float32 holds 1969.12 to within this many hundredths.
+_DIGIT_ROUNDING = 0.02
 
 
 def _ticks(times: pl.Series) -> Array:
@@ -25,8 +27,20 @@ def _ticks(times: pl.Series) -> Array:
     return physical.cast(pl.Float64 if physical.dtype.is_float() else pl.Int64).to_numpy()
 
 
+def _ends_in_period(ticks: Array, base: int, periods: int) -> bool:
+    """As in 19694 or 1969.4 for a quarter, and 6912 or 1969.12 for a month."""
+    codes = ticks * base if (ticks % 1).any() else ticks
+    whole = np.rint(codes)
+    places = whole % base
+    is_new_year = (places[:-1] == periods) & (np.diff(whole) == base - periods + 1)
+    is_code = (abs(codes - whole) < _DIGIT_ROUNDING) & (places >= 1) & (places <= periods)
+    return bool(is_code.all() and is_new_year.any())
+
+
 def _is_written_as_digits(ticks: Array) -> bool:
     """As in 202401 or 20240131, where the end of a year or a month would be a long gap."""
+    if _ends_in_period(ticks, 10, 4) or _ends_in_period(ticks, 100, 12):
+        return True
     if (ticks % 1).any() or not (np.diff(ticks) > 40).any():
         return False
     is_short = ticks.min() > 1500_00 and ticks.max() < 2300_00 and (ticks % 100 <= 53).all()
@@ -49,8 +63,7 @@ def steps_of(times: pl.Series, name: str) -> Array:
     if times.dtype.is_numeric() and _is_written_as_digits(ticks):
         raise DataError(
             f"The times of {name!r}, such as {labels(times)[0]}, look like dates written as "
-            "digits, "
-            "which follow no step. Make them Dates, or number the periods."
+            "digits, which follow no step. Make them Dates, or number the periods."
         )
     gaps = np.diff(ticks)
     step = (

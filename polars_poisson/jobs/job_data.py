@@ -57,6 +57,7 @@ def _used(job: Job) -> list[str]:
         *job.rules.values()
     )
     names += [name for model in job.models.values() for name in model_columns(model)]
+    names += [name for own in job.excess.values() if not own.input for name in own.by]
     if own_time := job.person_time:
         names += [
             own_time.entry,

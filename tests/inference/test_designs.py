@@ -165,6 +165,8 @@ def test_a_lag_is_one_step_and_a_missing_time_is_a_gap(times):
         (pl.col("x"), "follow no step"),
         (pl.col("h") ** 2 + 2 * pl.col("h"), "follow no step"),
         (202401 + pl.col("g") + 100 * pl.col("h"), "written as digits"),
+        (19601 + pl.col("g") % 4 + 10 * pl.col("h"), "written as digits"),
+        (1969.01 + pl.col("g") / 100 + pl.col("h"), "written as digits"),
         (pl.col("a"), "numbers or dates"),
         (pl.col("h") * 0, "two or more times"),
     ],
