@@ -73,8 +73,8 @@ def compare(**fits: Fit) -> pl.DataFrame:
     if len({own.has_smooths for own in specs if own.has_random}) > 1:
         raise FitError(
             "These AICs cannot be compared: beside s(), the likelihood is given the random "
-            "effects, "
-            "and without s() it averages over them. Write the curves with ns(), or use evaluate()."
+            "effects, and without s() it averages over them. Write the curves with ns(), or use "
+            "evaluate()."
         )
     keys, frames = next(iter(fits.values())).by, []
     for name, fit in fits.items():

@@ -152,9 +152,8 @@ def _adds_theta(small: Candidate, large: Candidate, test: str) -> bool:
         return True
     if inner.name != outer.name and not (inner.sums_suffice and outer.sums_suffice):
         raise FitError(
-            f"There is no {test} test of family {inner.name!r} against {outer.name!r}. "
-            "Across families, only one against its negative binomial twin has a likelihood-ratio "
-            "test; "
+            f"There is no {test} test of family {inner.name!r} against {outer.name!r}. Across "
+            "families, only one against its negative binomial twin has a likelihood-ratio test; "
             "rank others with compare()."
         )
     return False

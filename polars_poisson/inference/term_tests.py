@@ -40,8 +40,7 @@ def choose_test(test: str | None, estimates: Estimates) -> str:
     if estimates.spec.penalty:
         raise FitError(
             "A penalised fit has no valid tests: its estimates are biased, and the data chose "
-            "them. "
-            "Judge it by path(), or by evaluate() on other rows."
+            "them. Judge it by path(), or by evaluate() on other rows."
         )
     if estimates.covariance.vcov.is_design and test not in (None, "wald"):
         raise FitError(f"A survey has no likelihood, so test={test!r} is not valid. Use 'wald'.")

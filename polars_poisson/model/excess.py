@@ -185,9 +185,8 @@ def _warn_if_fitted_by_construction(model: Model, by: Sequence[str], observed: f
         ):
             warn(
                 f"The model has an effect for each level of {listing(sorted(named))}, so on its "
-                "own rows "
-                "the ratios are 1, or nearly, by construction. Leave that term out, or make it (1 "
-                "| g)."
+                "own rows the ratios are 1, or nearly, by construction. Leave that term out, or "
+                "make it (1 | g)."
             )
             return
 

@@ -63,8 +63,7 @@ class _Dummies:
         if width > MAX_SIDE_LEVELS:
             raise FitError(
                 "The jackknife needs a dummy for each level of the absorbed factors, except one "
-                "that "
-                f"is nested in the clusters, and takes at most {MAX_SIDE_LEVELS:,}. Leave out "
+                f"that is nested in the clusters, and takes at most {MAX_SIDE_LEVELS:,}. Leave out "
                 "vcov='HC3'."
             )
         design = Design(Layout(terms, layout.sizes, sheet_cells=0))
