@@ -186,10 +186,12 @@ def make_spec(
     parsed = read_formula(
         formula, schema, zero=zero, factors=schema if is_table else named, reserved=reserved
     )
-    later = [parsed.parts[0]] * (kind.has_components and not zero) + [Part((), True)] * (
-        "theta" in kind.parts
-    )
-    parsed = replace(parsed, parts=(*parsed.parts, *later))
+    parts = list(parsed.parts)
+    if kind.has_components and not zero:  # The zero part then has the terms of the counts.
+        parts.append(parts[0])
+    if "theta" in kind.parts:
+        parts.append(Part((), True))
+    parsed = replace(parsed, parts=tuple(parts))
     parsed = penalty.applied_to(parsed) if penalty else parsed
     _check_shrinkage(parsed, kind)
     if survey and parsed.has_smooths and kind.has_likelihood:

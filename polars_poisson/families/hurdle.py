@@ -9,9 +9,9 @@ import scipy
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.blocks import Block
-from polars_poisson.core.group_axis import PerGroup, along_rows, leave_alone
+from polars_poisson.core.group_axis import PerGroup, leave_alone
 from polars_poisson.families.counts import Counts, Pieces
-from polars_poisson.families.modified import RUN_OFF, WithTheta, with_zero_part
+from polars_poisson.families.modified import RUN_OFF, TwoPart, WithTheta, with_zero_part
 from polars_poisson.families.special import logistic
 from polars_poisson.families.truncated import Truncated, truncated
 from polars_poisson.families.zero_inflated import EventRows
@@ -22,7 +22,7 @@ from polars_poisson.solver.solution import Predictor
 
 
 @dataclass(frozen=True, eq=False)
-class Hurdle(Truncated):
+class Hurdle(TwoPart, Truncated):
     """The second predictor is the log odds of a zero."""
 
     name, title = "hurdle", "Hurdle Poisson regression"
@@ -72,11 +72,6 @@ class Hurdle(Truncated):
             scipy.special.expit(-etas[1]),
         )
         return passing * second, passing * (fourth + 3 * second**2 * (1 - passing))
-
-    def has_run_off(
-        self, predictors: Sequence[Predictor], etas: Sequence[Array], exposure: Array | None
-    ) -> Array:
-        return along_rows(predictors[1].separated.any(axis=-1)) & (etas[1] > RUN_OFF)
 
     def objection(self, response: str, zeros: PerGroup) -> tuple[PerGroup, str]:
         return (

@@ -110,6 +110,16 @@ class Modified(Family):
 
 
 @dataclass(frozen=True, eq=False)
+class TwoPart(Modified):
+    """The second predictor is the log odds of the zero part."""
+
+    def has_run_off(
+        self, predictors: Sequence[Predictor], etas: Sequence[Array], exposure: Array | None
+    ) -> Array:
+        return along_rows(predictors[1].separated.any(axis=-1)) & (etas[1] > RUN_OFF)
+
+
+@dataclass(frozen=True, eq=False)
 class WithTheta(Modified):
     """Negative binomial counts, with log theta as the last predictor. `twin` has Poisson ones."""
 

@@ -20,8 +20,7 @@ from polars_poisson.core.group_axis import PerGroup, along_rows
 from polars_poisson.core.parallel import Largest
 from polars_poisson.families.counts import Counts, Pieces
 from polars_poisson.families.modified import (
-    RUN_OFF,
-    Modified,
+    TwoPart,
     WithTheta,
     central_moments,
     with_zero_part,
@@ -50,7 +49,7 @@ _CONSTANT = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
-class ZeroInflated(Modified):
+class ZeroInflated(TwoPart):
     """Poisson counts mixed with structural zeros, whose log odds are the second predictor."""
 
     name, title = "zip", "Zero-inflated Poisson regression"
@@ -103,11 +102,6 @@ class ZeroInflated(Modified):
         second = at_risk * (second - none * mean**2 * (1 - share)) * size**2
         fourth = at_risk * (fourth - none * mean**4 * (1 - share**3)) * size**4
         return second, fourth - 3 * second**2
-
-    def has_run_off(
-        self, predictors: Sequence[Predictor], etas: Sequence[Array], exposure: Array | None
-    ) -> Array:
-        return along_rows(predictors[1].separated.any(axis=-1)) & (etas[1] > RUN_OFF)
 
     def objection(self, response: str, zeros: PerGroup) -> tuple[PerGroup, str]:
         return (
