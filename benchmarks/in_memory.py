@@ -109,7 +109,7 @@ def smooth(**options):
     def links(model):
         return model.predict(work.data.head(peers.CHECKED_ROWS), "link")["fitted"]
 
-    # The peers bin the rows, or choose their knots from a sample.
+    # The peers bin the rows.
     yield race("smooth", work, peers.superglm, peers.bam, peers.gamrs, values=links, tolerance=0.05)
 
 

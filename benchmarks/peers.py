@@ -146,8 +146,17 @@ def gamrs(work):
 
 def bam(work):
     formula = re.sub(r"s\((\w+)\)", r"s(\1, bs = 'cr')", work.formula)
-    call = f"mgcv::bam({formula}, poisson, d, discrete = TRUE, nthreads = {pl.thread_pool_size()})"
-    return r("mgcv's bam, binned", work.data, call, f"log(fitted(m)[1:{CHECKED_ROWS}])")
+    # Left alone, bam takes its knots from the bins, which is another model.
+    setup = (
+        f"knots <- lapply(d[c({', '.join(map(repr, work.smooths))})], "
+        "function(x) unname(quantile(unique(x), 0:9 / 9)))"
+    )
+    options = f"knots = knots, discrete = TRUE, nthreads = {pl.thread_pool_size()}"
+    call, links = (
+        f"mgcv::bam({formula}, poisson, d, {options})",
+        f"log(fitted(m)[1:{CHECKED_ROWS}])",
+    )
+    return r("mgcv's bam, binned", work.data, call, links, setup=setup)
 
 
 def gpboost(work):

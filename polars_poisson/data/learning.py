@@ -96,7 +96,9 @@ def check_levels(spec: Spec, levels: dict[str, LevelTotals], nobs: float) -> Non
 def check_width(encoding: Encoding) -> None:
     if (width := encoding.total_width) > MAX_COLUMNS:
         fix = "Drop interactions, or write a large factor as (1 | g), or absorb it after '|'."
-        if len(encoding.random) > 1:
+        if any(variable.effect == "penalised" for variable in encoding.variables):
+            fix = "Write an interaction as C(a:b), which has only the combinations that occur."
+        elif len(encoding.random) > 1:
             fix = "Each level of a random factor counts, except those of the largest factor."
         raise FormulaError(
             f"The model has {width:,} columns, past the limit of {MAX_COLUMNS:,}. {fix}"

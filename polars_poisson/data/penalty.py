@@ -61,7 +61,10 @@ class Penalty:
             raise UsageError(f"l1_ratio={self.l1_ratio!r} must lie from 0 (ridge) to 1 (lasso).")
         is_count = isinstance(self.folds, Integral) and 2 <= int(self.folds) <= MAX_FOLDS
         if not (is_count or isinstance(self.folds, str)):
-            raise UsageError(f"folds={self.folds!r} must be from 2 to {MAX_FOLDS}, or a column.")
+            raise UsageError(
+                f"folds= must be a number from 2 to {MAX_FOLDS}, or the name of a column. "
+                "Make an expression a column first, with with_columns."
+            )
         if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**63):
             raise UsageError(f"seed={self.seed!r} must be a whole number that is not negative.")
 

@@ -194,11 +194,6 @@ def make_spec(
     parsed = replace(parsed, parts=tuple(parts))
     parsed = penalty.applied_to(parsed) if penalty else parsed
     _check_shrinkage(parsed, kind)
-    if survey and parsed.has_smooths and kind.has_likelihood:
-        raise UsageError(
-            f"With survey= and family={kind.name!r}, the smoothness of s() would depend on the "
-            "scale of the weights. Use the default family, or write the curve with ns()."
-        )
     if parsed.parts[0].absorbed and not kind.takes_absorbed:
         others = " + ".join(parsed.variables[i].source.text for i in parsed.parts[0].absorbed)
         fix = (

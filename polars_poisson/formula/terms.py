@@ -364,6 +364,8 @@ class _Algebra:
             raise node.error("A term must name a column.")
         if call in ("C", "factor", "score"):
             source = arguments(node, "x")["x"]
+            if call != "score" and set(source.operators) == {":"}:
+                return self._grouping(source)
             compiler.factor(source)
             if call == "score":
                 return Variable(node.text, "score", source)

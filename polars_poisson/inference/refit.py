@@ -38,15 +38,17 @@ def _shrinking(data: FitData, n_cells: int) -> Shrinking | None:
     """The terms are the random factors, and then the curves."""
     encoding = data.encoding
     terms = [
-        ShrunkTerm(places, np.ones(len(places)), is_random=True)
-        for places in map(encoding.places, encoding.random)
+        ShrunkTerm(-1 - k, places, np.ones(len(places)), is_random=True)
+        for k, places in enumerate(map(encoding.places, encoding.random))
     ]
     for curve in encoding.curves:
         bends = curve.roughness > 0
-        terms.append(ShrunkTerm(curve.columns[bends], curve.roughness[bends], is_random=False))
+        places, weights = curve.columns[bends], curve.roughness[bends]
+        terms.append(ShrunkTerm(curve.term, places, weights, is_random=False))
     if not terms:
         return None
-    return Shrinking(terms, encoding.has_smooths, data.totals.nobs, n_cells, within_cells(data))
+    nobs, mean_weight = data.totals.nobs, data.spec.mean_weight
+    return Shrinking(terms, encoding.has_smooths, nobs, n_cells, within_cells(data), mean_weight)
 
 
 def problem_of(data: FitData, source: Source, *, sum_coded: bool = False) -> Problem:

@@ -93,6 +93,11 @@ def cautions(estimates: Estimates) -> Iterator[Note]:
             names=_named(estimates, drifting[at])
         ),
     )
+    if (shrinkage := estimates.solution.shrinkage) and shrinkage.held:
+        encoding = estimates.encoding
+        names = listing(encoding.curves[k - len(encoding.random)].name for k in shrinkage.held)
+        text = f"Left without bends, for too few events to choose a smoothness: {names}."
+        yield Note(True, text)
     yield from variance_cautions(estimates)
 
 

@@ -131,7 +131,8 @@ def verdict(frame, fit, case, r):
     errors = (rows["fitted_high"] - rows["fitted"]) / cutoff(0.95, fit.model.estimates.degrees)
     if (abs(rows["fitted"] - np.array(r["link"])) > 0.05 * errors).any():
         return "FITTED"
-    if case["kind"] == "random" and (not r["sound"][0] or "boundary" in (glance["message"] or "")):
+    is_at_boundary = "boundary" in (glance["message"] or "") or glance["theta"] == np.inf
+    if case["kind"] == "random" and (not r["sound"][0] or is_at_boundary):
         return "agrees, at a boundary"
     if case["kind"] == "random" and differs(fit.tidy()["std_error"], r["std_error"], 5e-3):
         return "STD_ERROR"

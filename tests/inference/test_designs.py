@@ -24,8 +24,7 @@ ERRORS = {
 @pytest.mark.parametrize("name", ERRORS)
 @pytest.mark.parametrize("seed", range(3))
 def test_order_and_files_change_no_error(name, seed, tmp_path, monkeypatch):
-    curve = "ns(x, 3)" if "family" in ERRORS[name] else "s(x)"  # A survey's negbin refuses s().
-    rows, formula = simulate(seed), "wide ~ b + " + ["x", "C(h)", curve][seed]
+    rows, formula = simulate(seed), "wide ~ b + " + ["x", "C(h)", "s(x)"][seed]
     fit, shuffled = (
         pp.fit(rows, formula, **ERRORS[name]),
         rows.sample(fraction=1, shuffle=True, seed=seed),

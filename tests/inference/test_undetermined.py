@@ -34,9 +34,20 @@ def test_a_curve_with_more_degrees_than_the_clusters_has_no_test(noise):
     assert found["p_value"][0] is None
 
 
-def test_a_survey_refuses_a_curve_whose_smoothness_would_follow_the_scale_of_the_weights(noise):
-    with pytest.raises(pp.UsageError, match="scale of the weights"):
-        noise.poisson.fit("y ~ s(age)", family="negbin", survey=pp.Survey("w", psu="psu"))
+@pytest.mark.parametrize("family", ["poisson", "negbin"])
+def test_a_surveys_curve_is_that_of_weights_that_average_one(noise, family):
+    rng = np.random.default_rng(3)
+    mean = np.exp(np.sin(noise["age"].to_numpy() / 8)) * rng.gamma(2, 1, noise.height)
+    rows = noise.with_columns(y=rng.poisson(mean), unit=pl.col("w") / pl.col("w").mean())
+    surveyed = rows.poisson.fit(
+        "y ~ s(age)", family=family, survey=pp.Survey(pl.col("w") * 1000, psu="psu")
+    )
+    plain = {"poisson": "quasipoisson"}.get(family, family)
+    weighted = rows.poisson.fit("y ~ s(age)", family=plain, weights="unit")
+    np.testing.assert_allclose(
+        surveyed.predict(rows)["fitted"], weighted.predict(rows)["fitted"], rtol=1e-5
+    )
+    assert surveyed.smooths()["edf"][0] > 3
 
 
 def test_a_design_without_variance_has_no_test_of_independence(noise):

@@ -297,3 +297,34 @@ def test_random_factors_predict_real_claims_better():
         for formula in (curves, f"{curves} + (1 | commune) + (1 | make/model)")
     )
     assert random < plain
+
+
+def test_a_curve_with_one_event_is_left_straight_and_an_epidemic_is_not():
+    rng, day = np.random.default_rng(0), np.arange(400.0)
+    wave = rng.poisson(5000 * np.exp(-(((day - 200) / 15) ** 2)))
+    lone = pl.DataFrame({"day": day[::20], "y": (day[::20] == 180) * 1, "site": "lone"})
+    rows = pl.concat([pl.DataFrame({"day": day, "y": wave, "site": "wave"}), lone])
+    with pytest.warns(pp.PoissonWarning, match=r"too few events.*\[lone\]'\.$"):
+        fit = pp.fit(rows, "y ~ site + s(day, by=site)")
+    assert fit.glance()["converged"][0]
+    assert fit.smooths()["edf"][0] == pytest.approx(1)
+    assert fit.predict(rows)["fitted"][200] == pytest.approx(5000, rel=0.02)
+
+
+def test_theta_and_an_intercept_for_each_row_do_not_share_what_one_explains():
+    rng = np.random.default_rng(1)
+    rows = pl.DataFrame({"id": range(800), "y": rng.poisson(np.exp(rng.normal(4, 1.8, 800)))})
+    poisson, negbin = (
+        pp.fit(rows, "y ~ (1 | id)", family=family).glance()["log_lik"][0]
+        for family in ("poisson", "negbin")
+    )
+    assert negbin >= poisson - 1e-6
+
+
+def test_a_penalty_takes_only_the_combinations_that_occur(rows):
+    rows = rows.with_columns(make=pl.col("g") * 7 + pl.col("h"), model=pl.int_range(pl.len()) // 3)
+    with pytest.raises(pp.FormulaError, match=r"C\(a:b\)"):
+        pp.fit(rows, "y ~ C(make) / C(model)", penalty=pp.Penalty(0.01))
+    combined = pp.fit(rows, "y ~ a + C(a:b)", penalty=pp.Penalty(0.01))
+    crossed = pp.fit(rows, "y ~ a / b", penalty=pp.Penalty(0.01))
+    same(combined.predict(rows), crossed.predict(rows), 1e-5)

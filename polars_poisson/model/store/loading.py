@@ -177,7 +177,14 @@ def _shrinkage(own: saved.SavedShrinkage, count: Predictor, edf: float) -> Shrin
     levels = _levels(own.levels, count) if own.levels else None
     ridge = own.ridge.reshape(len(count.free))
     return Shrinkage(
-        ridge, edf, own.parameters, own.std_devs, own.log_errors, levels=levels, path=own.path
+        ridge,
+        edf,
+        own.parameters,
+        own.std_devs,
+        own.log_errors,
+        levels=levels,
+        path=own.path,
+        held=own.held,
     )
 
 

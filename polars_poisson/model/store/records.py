@@ -129,6 +129,7 @@ class SavedShrinkage(Record):
     log_errors: Packed
     levels: SavedLevels | None
     path: Packed | None
+    held: tuple[int, ...]
 
 
 class SavedFit(Record):

@@ -39,6 +39,7 @@ class Evaluation(NamedTuple):
 
     `pulls` has a row for each log: how it moves the gradient of half the penalised loss.
     `reply` is H^-1 times the gradient of log |H| / 2 by the coefficients.
+    `freedom` is each term's edf.
     """
 
     logs: Array
@@ -49,6 +50,7 @@ class Evaluation(NamedTuple):
     scale: float
     pulls: Array
     reply: Array
+    freedom: Array
 
 
 class _Spread(NamedTuple):
@@ -125,9 +127,9 @@ class Laplace:
         return Objective(self.system, self.family_at(logs).observed(), ridge)
 
     def scale(self, penalised_loss: float) -> float:
-        """Without a likelihood, the dispersion that minimises the criterion."""
+        """What divides the loss. Without a likelihood, the one that minimises the criterion."""
         if self.family.has_likelihood:
-            return 1.0
+            return self.shrinking.mean_weight
         deviance = max(penalised_loss + self.shrinking.within_cells, _LEAST_DEVIANCE)
         return deviance / self._residual_rows
 
@@ -176,22 +178,21 @@ class Laplace:
         found, step, ridge = curvature.information, point.step, curvature.ridge
         mode, loss = found.position + step, point.loss - point.decrement
         slopes, slope_by_theta = self._determinant_slopes(curvature, logs)
-        reply, scale, freedom = curvature.solve(slopes), self.scale(loss), curvature.freedom()
-        pulls, by_log = np.zeros((len(logs), len(mode))), np.zeros(len(logs))
+        reply, scale, each = curvature.solve(slopes), self.scale(loss), curvature.freedom()
+        pulls, freedom = np.zeros((len(logs), len(mode))), np.zeros(len(logs))
         for k, places in enumerate(self.places):
             pulls[k, places] = ridge[places] * mode[places]
-            own = (
-                freedom[-1] if places.max(initial=-1) >= curvature.width else freedom[places].sum()
-            )
-            by_log[k] = (pulls[k] @ mode / scale - own) / 2
+            is_lead = places.max(initial=-1) >= curvature.width
+            freedom[k] = each[-1] if is_lead else each[places].sum()
+        by_log = (pulls @ mode / scale - freedom) / 2
         if found.theta:
             pulls[-1] = found.theta.shared
-            by_log[-1] = found.theta.shared @ step - found.theta.score + slope_by_theta
+            by_log[-1] = (found.theta.shared @ step - found.theta.score) / scale + slope_by_theta
         by_column = (slopes - found.score + found.times(step - reply))[self.outer]
-        fit = loss if self.family.has_likelihood else self._residual_rows * np.log(scale)
+        fit = loss / scale if self.family.has_likelihood else self._residual_rows * np.log(scale)
         value = fit + curvature.log_determinant - np.log(ridge[ridge > 0]).sum() + 2 * slopes @ step
         gradient = np.r_[by_column, by_log - pulls @ reply]
-        return Evaluation(logs, curvature, mode, value, gradient, scale, pulls, reply)
+        return Evaluation(logs, curvature, mode, value, gradient, scale, pulls, reply, freedom)
 
     def tangent(self, at: Evaluation, step: Array) -> Array:
         """How the mode moves with a step of the arguments."""
@@ -217,7 +218,7 @@ class Laplace:
         average = np.diag(at.pulls[:terms] @ at.mode) - shared[:terms, :terms]
         hessian[size : size + terms, size : size + terms] = average / (2 * at.scale)
         if theta := curvature.information.theta:
-            hessian[-1, -1] = abs(theta.curvature - theta.score - shared[-1, -1])
+            hessian[-1, -1] = abs(theta.curvature - theta.score - shared[-1, -1]) / at.scale
         return hessian
 
     def hessian_times(self, at: Evaluation, direction: Array) -> Array:

@@ -10,8 +10,12 @@ from polars_poisson.solver.shrinkage.links import LevelCovariance
 
 
 class ShrunkTerm(NamedTuple):
-    """Coefficients whose squares, times `weights` and one unknown precision, add to the loss."""
+    """Coefficients whose squares, times `weights` and one unknown precision, add to the loss.
 
+    The curves of one `s(x, by=g)` have the same `number`.
+    """
+
+    number: int
     places: Array
     weights: Array
     is_random: bool
@@ -20,7 +24,8 @@ class ShrunkTerm(NamedTuple):
 class Shrinking(NamedTuple):
     """REML integrates out all coefficients, and maximum likelihood only the shrunk ones.
 
-    `within_cells` is the deviance that the rows have beyond that of their cells.
+    `within_cells` is the deviance that the rows have beyond that of their cells. A survey's
+    weights count as if they averaged 1, and are in fact of `mean_weight`.
     """
 
     terms: list[ShrunkTerm]
@@ -28,6 +33,7 @@ class Shrinking(NamedTuple):
     nobs: float
     n_cells: int
     within_cells: float
+    mean_weight: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +43,7 @@ class Shrinkage:
     Each shrunk term has a standard deviation, which is 0 at the boundary, and an error of its log.
     `integration` is what the Laplace approximation adds to the loss of a maximum-likelihood fit,
     and `criterion` what was minimised. `path` has a row for each strength of a penalty.
+    `held` numbers the terms that are curves with too few events to choose a smoothness.
     """
 
     ridge: Array
@@ -48,3 +55,4 @@ class Shrinkage:
     criterion: float = np.nan
     levels: LevelCovariance | None = None
     path: Array | None = None
+    held: tuple[int, ...] = ()

@@ -23,6 +23,10 @@ _WIDEST_START = 4.0
 _NO_SHARE, _TIE = 1e-12, 1e-8
 # A dip that is within this loss of the lowest may be lower still in the true criterion.
 _RIVAL_LOSS = 6.0
+# Further starts: for a factor with fewer rows to a level, at a log theta that is higher by so much;
+_FEW_ROWS, _LESS_DISPERSED = 8, 3.0
+# and for no more terms than this, with fewer events for each, at this height of a straight curve.
+_FEW_TERMS, _FEW_EVENTS, _BENT_HEIGHT = 12, 15, 5.0
 
 
 class Scales(NamedTuple):
@@ -62,9 +66,9 @@ class _Line(NamedTuple):
 
     @classmethod
     def of(
-        cls, laplace: Laplace, found: Information, logs: Array, scales: Scales, k: int
+        cls, laplace: Laplace, curvature: Curvature, logs: Array, scales: Scales, k: int
     ) -> "_Line":
-        curvature = Curvature(found, ridge := laplace.ridge(logs), laplace.columns)
+        found, ridge = curvature.information, curvature.ridge
         score = found.score - ridge * found.position
         step, places = curvature.solve(score), laplace.places[k]
         roots = np.sqrt(laplace.shrinking.terms[k].weights)
@@ -101,23 +105,50 @@ class _Line(NamedTuple):
 
 
 def scanned(laplace: Laplace, found: Information, logs: Array, scales: Scales) -> Array:
-    """Each precision in turn at its best."""
-    logs = logs.copy()
-    for k in range(len(laplace.places)):
-        line = _Line.of(laplace, found, logs, scales, k)
+    """Each precision in turn at its best. The curves of one `by=` share no rows, so go together."""
+    logs, last = logs.copy(), None
+    for k, term in enumerate(laplace.shrinking.terms):
+        if term.number != last:
+            curvature, last = Curvature(found, laplace.ridge(logs), laplace.columns), term.number
+        line = _Line.of(laplace, curvature, logs, scales, k)
         logs[k] = line.scales.to_logs(np.array(line.lowest()))
-        if laplace.shrinking.terms[k].is_random and laplace.family.has_likelihood:
+        if term.is_random and laplace.family.has_likelihood:
             logs[k] = max(logs[k], -np.log(_WIDEST_START))
     return logs
 
 
-def rivals(laplace: Laplace, found: Information, logs: Array, scales: Scales) -> Iterator[Array]:
+def rivals(
+    laplace: Laplace, found: Information, logs: Array, scales: Scales, held: Array
+) -> Iterator[Array]:
     """Starts in the other dips along each precision."""
+    curvature = Curvature(found, laplace.ridge(logs), laplace.columns)
     for k, height in enumerate(scales.to_heights(logs)[: len(laplace.places)]):
-        if len(laplace.places[k]) > _CORRELATED:
+        if held[k] or len(laplace.places[k]) > _CORRELATED:
             continue
-        line = _Line.of(laplace, found, logs, scales, k)
+        line = _Line.of(laplace, curvature, logs, scales, k)
         losses = line.on_grid()
         lows = _GRID[dips(losses) & (losses < losses.min() + _RIVAL_LOSS)]
         for other in sorted(lows, key=lambda low: abs(low - height))[1:]:
             yield np.where(np.arange(len(logs)) == k, line.scales.to_logs(other), logs)
+    yield from _less_dispersed(laplace, logs)
+    events = np.nanmax(found.diagonal / np.square(np.asarray(laplace.system.extents)))
+    if events < _FEW_EVENTS * len(logs) and len(logs) <= _FEW_TERMS:
+        yield from _bent(laplace, logs, scales, held)
+
+
+def _less_dispersed(laplace: Laplace, logs: Array) -> Iterator[Array]:
+    """Theta, and a factor with few rows to a level, can each explain the same spread."""
+    for k, term in enumerate(laplace.shrinking.terms if laplace.family.extra_parameters else ()):
+        if term.is_random and laplace.shrinking.nobs < _FEW_ROWS * len(term.places):
+            start = logs.copy()
+            start[k] = -np.logaddexp(-logs[k], -logs[-1])
+            start[-1] += _LESS_DISPERSED
+            yield start
+
+
+def _bent(laplace: Laplace, logs: Array, scales: Scales, held: Array) -> Iterator[Array]:
+    """With few events the weights are far from constant, and a scan can miss a dip."""
+    heights = scales.to_heights(logs)
+    for k, term in enumerate(laplace.shrinking.terms):
+        if not (term.is_random or held[k]) and heights[k] < _BENT_HEIGHT / 2:
+            yield scales.to_logs(np.where(np.arange(len(logs)) == k, _BENT_HEIGHT, heights))

@@ -30,6 +30,8 @@ _LONGEST_STEP, _DAMPING = 2.0, 1e-7
 # A criterion that is lower by less than this is the same minimum.
 _TIE = 1e-6
 _ONE_STEP = Precision(0.0)
+# At a minimum a curve's penalty is about its degrees of freedom. This share of them is nothing.
+_NO_PENALTY, _SOME_FREEDOM = 0.05, 0.5
 
 
 class _Found(NamedTuple):
@@ -42,13 +44,30 @@ class _Found(NamedTuple):
 
 
 class _Search:
-    """Quasi-Newton steps over the outer columns and the heights, which must not fall below 0."""
+    """Quasi-Newton steps over the outer columns and the heights, which must not fall below 0.
 
-    def __init__(self, laplace: Laplace, scales: Scales, start: Array, tolerance: float) -> None:
-        self.laplace, self.scales, self.start = laplace, scales, start
+    The heights that are `held` stay where they start.
+    """
+
+    def __init__(
+        self, laplace: Laplace, scales: Scales, start: Array, tolerance: float, held: Array
+    ) -> None:
+        self.laplace, self.scales, self.start, self.held = laplace, scales, start, held
         self.size, self.precision = len(laplace.outer), Precision(tolerance, rough=True)
         self.last: tuple[Array, Array, Evaluation] | None = None
         self.correction: Array | float = 0.0
+        self.running_off = np.zeros(len(held), bool)
+
+    def _runs_off(self, at: Evaluation) -> Array:
+        """Which curves the criterion would free further, though their penalty is already nothing.
+
+        With very few events it falls for ever, as the curve becomes a spike at each of them.
+        """
+        freedom = np.zeros(len(at.logs))
+        for k, term in enumerate(self.laplace.shrinking.terms):
+            freedom[k] = 0 if term.is_random else at.freedom[k]
+        is_unbound = at.pulls @ at.mode / at.scale < _NO_PENALTY * freedom
+        return np.asarray((freedom > _SOME_FREEDOM) & is_unbound & (at.gradient[self.size :] > 0))
 
     def _predicted(self, position: Array, logs: Array) -> Array:
         if self.last is None:
@@ -97,10 +116,12 @@ class _Search:
         at = laplace.at_mode(self._predicted(position, logs), logs, self.precision)
         if at is None or not (at.value <= ceiling and np.isfinite(at.gradient).all()):
             return Point(np.inf, position)
-        slopes = np.r_[np.ones(self.size), self.scales.slopes(heights)]
+        self.running_off = self._runs_off(at)
+        slopes = np.r_[np.ones(self.size), self.scales.slopes(heights) * ~self.held]
         gradient, rough = slopes * at.gradient, laplace.rough_hessian(at) * np.outer(slopes, slopes)
         rough += np.diag(np.r_[np.zeros(self.size), np.full(len(logs), _DAMPING)])
         step = self._step(position, gradient, self._hessian(position, gradient, rough))
+        step[self.size :][self.held] = 0
         self.last = position, gradient, at
         assert laplace.system.extents is not None
         reach = [_OF_VARIANCE if own.is_random else _OF_CURVE for own in laplace.shrinking.terms]
@@ -110,12 +131,14 @@ class _Search:
         decrement = abs(gradient @ step)
         # In its own standard errors, a step along a flat direction is no change.
         change = min((np.abs(step) * extents).max(), np.sqrt(decrement))
-        return Point(at.value, step, decrement, change, information=at)
+        return Point(
+            at.value, step, decrement, change, information=at, halt=bool(self.running_off.any())
+        )
 
     def run(self, logs: Array) -> _Found | None:
         start = np.r_[self.start[self.laplace.outer], self.scales.to_heights(logs)]
         position, point, converged, iterations = maximise(self, start, self.precision)
-        if point.information is None:
+        if point.information is None or point.halt:
             return None
         heights = np.maximum(position[self.size :], 0)
         mode = self._predicted(position, self.scales.to_logs(heights))
@@ -151,6 +174,27 @@ def _alternated(
     return position, logs, scales
 
 
+def _searched(
+    laplace: Laplace, scales: Scales, position: Array, logs: Array, tolerance: float
+) -> tuple[_Found, Array]:
+    """The lowest minimum, and which curves are held at their smoothest because they have none."""
+    held, smoothest = np.zeros(len(logs), bool), scales.to_logs(np.zeros(len(logs)))
+    search = _Search(laplace, scales, position, tolerance, held)
+    while (best := search.run(np.where(held, smoothest, logs))) is None:
+        if not search.running_off.any():
+            raise FitError(
+                "The shrunk terms have no best fit from any start. "
+                "Check the scale of the counts, exposure and offset."
+            )
+        held = held | search.running_off
+        search = _Search(laplace, scales, position, tolerance, held)
+    for start in rivals(laplace, best.at.curvature.information, best.at.logs, scales, held):
+        other = _Search(laplace, scales, best.mode, tolerance, held).run(start)
+        if other and other.converged and (other.value < best.value - _TIE or not best.converged):
+            best = other
+    return best, held
+
+
 @np.errstate(all="ignore")
 def solve_shrunk(problem: Problem, columns: Array) -> Solution:
     """Fit the given columns, with the precisions that are best by the Laplace approximation."""
@@ -175,15 +219,13 @@ def solve_shrunk(problem: Problem, columns: Array) -> Solution:
                 position, logs, _ = alternated(pilot, position, logs, rounds=rounds)
     laplace = Laplace(system, problem.family, shrinking, sample)
     position, logs, scales = alternated(laplace, position, logs)
-    if (best := _Search(laplace, scales, position, tolerance).run(logs)) is None:
-        raise FitError(
-            "The shrunk terms have no best fit from any start. "
-            "Check the scale of the counts, exposure and offset."
-        )
-    for start in rivals(laplace, best.at.curvature.information, best.at.logs, scales):
-        other = _Search(laplace, scales, best.mode, tolerance).run(start)
-        if other and other.converged and (other.value < best.value - _TIE or not best.converged):
-            best = other
+    best, held = _searched(laplace, scales, position, logs, tolerance)
     logs = np.where(best.heights > 0, scales.to_logs(best.heights), np.inf)
     solution = posterior(laplace, best.at, best.mode, logs, best.value, tolerance)
-    return replace(solution, converged=np.bool_(best.converged), iterations=best.iterations)
+    assert solution.shrinkage
+    return replace(
+        solution,
+        converged=np.bool_(best.converged),
+        iterations=best.iterations,
+        shrinkage=replace(solution.shrinkage, held=tuple(np.flatnonzero(held).tolist())),
+    )

@@ -166,7 +166,8 @@ class Curvature:
             matrix = matrix[np.ix_(self.inner, self.inner)]
         if (factor := cholesky(matrix)) is None:
             factor = cholesky(matrix + _JITTER * np.diag(self.information.diagonal[self.inner]))
-        return matrix * np.nan if factor is None else factor
+        # LAPACK would copy any other order at each solve.
+        return np.asfortranarray(matrix * np.nan if factor is None else factor)
 
     @property
     def log_determinant(self) -> float:
