@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from polars_poisson.core.arrays import Array, Scatter
-from polars_poisson.core.columns import as_names, column
+from polars_poisson.core.columns import as_names
 from polars_poisson.core.errors import DataError, listing
 from polars_poisson.data import rules
 from polars_poisson.data.keyed_sums import KeyedSums, distinct
@@ -19,18 +19,31 @@ _WHOLE = "<whole sample>"
 
 def count_units(survey: Survey, frame: pl.DataFrame) -> tuple[rules.Failures, KeyedSums | None]:
     """By stratum, PSU and fpc: the rows, those in the subset, and their weight."""
-    computed = {name: pl.col(name) for name in (WEIGHT, FPC)}
-    if found := rules.failures(frame, survey.requirements(computed, frame.schema)):
-        return found, None
-    keys = [*map(column, survey.keys), *[pl.col(FPC)] * (survey.fpc is not None)]
-    inside = pl.col(WEIGHT) > 0 if survey.subset is None else pl.col(SUBSET) & (pl.col(WEIGHT) > 0)
-    sums = {
-        "<rows>": pl.len(),
-        "<inside>": inside.sum(),
-        "<weight>": (pl.col(WEIGHT) * inside).sum(),
-    }
-    units = frame.group_by(keys or pl.lit(0).alias(_WHOLE)).agg(**sums)
-    return found, KeyedSums(((units.drop(*sums), units.select(*sums).to_numpy().astype(float)),))
+    amounts = [WEIGHT, *[FPC] * (survey.fpc is not None)]
+    if not all(
+        _is_plain(frame.get_column(name), name in amounts) for name in [*amounts, *survey.keys]
+    ):
+        computed = {name: pl.col(name) for name in amounts}
+        if found := rules.failures(frame, survey.requirements(computed, frame.schema)):
+            return found, None
+    keys = frame[:, [*survey.keys, *amounts[1:]]]
+    if not keys.width:
+        keys = pl.zeros(frame.height, pl.UInt8, eager=True).to_frame(_WHOLE)
+    ids, units = distinct(keys)
+    weights = frame.get_column(WEIGHT).to_numpy()
+    if survey.subset is not None:
+        weights = weights * frame.get_column(SUBSET).to_numpy()
+    scatter = Scatter(ids, units.height)
+    sums = [scatter(np.ones(len(ids))), scatter(np.sign(weights)), scatter(weights)]
+    return rules.Failures(), KeyedSums(((units, np.column_stack(sums)),))
+
+
+def _is_plain(values: pl.Series, is_amount: bool) -> bool:
+    """Whether the column surely breaks no rule."""
+    if values.has_nulls() or values.is_empty():
+        return False
+    limits = rules.AMOUNT if is_amount else (rules.FINITE,)
+    return not values.dtype.is_float() or rules.plainly_hold(limits, values.to_numpy())
 
 
 @dataclass(frozen=True, eq=False)

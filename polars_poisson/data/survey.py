@@ -6,7 +6,7 @@ from typing import Literal
 import polars as pl
 
 from polars_poisson.core.columns import Names, as_names, column, require_columns
-from polars_poisson.core.errors import DataError, UsageError, check_choice
+from polars_poisson.core.errors import DataError, PoissonError, UsageError, check_choice
 from polars_poisson.data import rules
 from polars_poisson.data.measures import (
     Measure,
@@ -67,7 +67,10 @@ class Survey:
             raise UsageError("A Survey needs weights. For equal ones, pass pl.lit(1).")
         if not isinstance(self.subset, pl.Expr | str | None):
             raise UsageError("subset= is a condition, such as pl.col('age') >= 65.")
-        self.columns()
+        try:
+            self.columns()
+        except PoissonError as error:
+            raise UsageError(f"In the survey's subset: {error}") from None
 
     @property
     def keys(self) -> tuple[str, ...]:

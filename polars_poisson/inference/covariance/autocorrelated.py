@@ -24,6 +24,19 @@ def check_lags(lags: object) -> None:
         raise UsageError(f"lags={lags!r} must be a whole number from 0 to {MAX_LAGS:,}.")
 
 
+def _bartlett(steps: Array, scores: Array, lags: int) -> Array:
+    """The sum of ss' over all pairs of times, each weighted by 1 - lag / (lags + 1).
+
+    That weight is the share of the windows of lags + 1 steps around one time that hold the other.
+    So it is a sum over windows, whose totals change only where a time enters or leaves.
+    """
+    edges = np.r_[steps, steps + lags + 1]
+    order = np.argsort(edges, kind="stable")
+    totals = np.vstack([scores, -scores])[order].cumsum(axis=0)[:-1]
+    totals *= np.sqrt(np.diff(edges[order]) / (lags + 1))[:, None]
+    return np.asarray(totals.T @ totals)
+
+
 @dataclass(frozen=True, eq=False)
 class HAC:
     """For `vcov=`: errors that allow for autocorrelation, in one series or in a panel.
@@ -81,9 +94,5 @@ class Autocorrelated(Sandwich):
         if lags and lags > (span := np.ptp(steps)):
             raise UsageError(f"lags={lags} is more than the {span:,.0f} steps of {self.about!r}.")
         lags = int(4 * (len(steps) / 100) ** (2 / 9)) if lags is None else lags
-        earlier = scores / 2
-        for offset in range(1, min(lags + 1, len(steps))):
-            weights = np.maximum(1 - (steps[offset:] - steps[:-offset]) / (lags + 1), 0)
-            earlier[offset:] += weights[:, None] * scores[:-offset]
-        half = scores.T @ earlier * (1 if len(steps) >= FEWEST_CLUSTERS else np.nan)
-        return Meat(half + half.T, None, np.array([len(steps), lags], float))
+        meat = _bartlett(steps, scores, lags) * (1 if len(steps) >= FEWEST_CLUSTERS else np.nan)
+        return Meat(meat, None, np.array([len(steps), lags], float))
