@@ -19,6 +19,7 @@ from polars_poisson.solver.rank import reconditioned
 from polars_poisson.solver.shrinkage.records import Shrinking
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.dense import DenseSystem, Tables, cross_tables, joint_matrix
+from polars_poisson.solver.systems.guided import GuidedSystem
 
 if TYPE_CHECKING:
     from polars_poisson.families.base import Family
@@ -34,6 +35,13 @@ _SMALL_MEAN, _SMALL_MEAN_OF_STACK = 2, 20
 _LONGEST_FIRST_STEP = 4
 # Fits the means again under a model, or keeps them, and gives rows with those as their exposure.
 Refit = Callable[[RowModel | None], Source]
+
+
+class Pilot(NamedTuple):
+    """A sample that has been fitted, and how far its fit is likely to be from that of all rows."""
+
+    sample: Source
+    distance: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +60,7 @@ class Problem:
     penalty: Ridge | None = None
     owned: tuple[Array, ...] = ()
     shrinking: Shrinking | None = None
+    pilot: Pilot | None = None
 
     per_group = ("source", "rate", "mean", "owned")
 
@@ -95,6 +104,10 @@ def climb(
         may_halt = len(predictors) == 1 and attempt < _RECONDITIONINGS
         may_halt &= not (problem.is_stacked or problem.penalty)
         system = DenseSystem(source, predictors, may_halt=may_halt, reuse_above=reuse)
+        if problem.pilot and not (
+            attempt or problem.penalty or precision.rough or precision.loss_only
+        ):
+            system = GuidedSystem(source, predictors, *problem.pilot, may_halt=may_halt)
         ascent = maximise(
             Objective(system, family, problem.penalty), system.origin, precision, limit
         )

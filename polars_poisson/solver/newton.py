@@ -45,6 +45,7 @@ class Point:
     pearson: PerGroup = np.nan
     information: Any = None  # In the form that the system gives it.
     is_exact: bool = True  # Whether the information is from this very position.
+    slack: float = 1.0  # How many times nearer to the maximum the information is than this point.
     halt: bool = False  # The caller must restate the problem before going on.
 
 
@@ -62,18 +63,20 @@ class Precision:
     rough: bool = False  # The loss is wanted to a few digits, and the last step gives them.
 
     def reached(self, point: Point, previous: PerGroup) -> PerGroup:
-        change, decrement, loss = point.change, point.decrement, point.loss
+        change, loss = point.change / point.slack, point.loss
+        decrement = point.decrement / point.slack**2
         is_settled = self.rough | (decrement <= _SETTLED_LOSS * loss) | (change < _NO_CHANGE)
         done = (change < self.change) & is_settled
-        done |= (change < _STALLED_CHANGE) & (change > previous / 2)
+        done |= (point.change < _STALLED_CHANGE) & (point.change > previous / 2)
         done |= decrement <= _NO_DECREMENT * point.weight
         done &= point.is_exact or self.rough
         if self.loss_only:
-            done |= (change < _QUADRATIC_CHANGE) & (decrement * change <= _LOSS_ERROR * loss)
+            is_quadratic = point.change < _QUADRATIC_CHANGE
+            done |= is_quadratic & (point.decrement * point.change <= _LOSS_ERROR * loss)
         if self.accept_boundary:
-            drifts = (change > _DRIFTING_CHANGE) | (point.pivot < _SINGULAR_PIVOT)
+            drifts = (point.change > _DRIFTING_CHANGE) | (point.pivot < _SINGULAR_PIVOT)
             done |= (
-                (decrement <= _NO_GAIN + _LOSS_NOISE * loss)
+                (point.decrement <= _NO_GAIN + _LOSS_NOISE * loss)
                 & drifts
                 & (point.pivot > _SADDLE_PIVOT)
             )
@@ -81,7 +84,7 @@ class Precision:
 
 
 # For a sample, whose own error is larger; and for a start, or one point of a profile.
-PILOT, ROUGH_LOSS = Precision(3e-2), Precision(0.1, rough=True)
+PILOT, ROUGH_LOSS = Precision(3e-2, rough=True), Precision(0.1, rough=True)
 
 
 class Ascent(NamedTuple):

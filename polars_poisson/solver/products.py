@@ -212,9 +212,8 @@ class Products:
         """X'v for each of `scatter`'s codes, as columns. See `Design.cells_to_solver`."""
         tables = [self.dense_by(scatter, weights).T]
         for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
-            sums = Scatter(
-                key.astype(np.intp) * scatter.size + scatter.codes, sheet.size * scatter.size
-            )
+            pairs = joint_codes([scatter.codes, key], [scatter.size, sheet.size])
+            sums = Scatter(pairs, sheet.size * scatter.size)
             tables.append(sums(scaled(weights, scale)).reshape(sheet.size, -1))
         return np.concatenate(tables) if len(tables) > 1 else tables[0]
 

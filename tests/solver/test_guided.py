@@ -1,0 +1,47 @@
+"""Large fits that a sample guides end where plain Newton steps do, with less curvature."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import polars_poisson as pp
+from polars_poisson.solver import solve
+from polars_poisson.solver.systems import dense
+from tests.helpers import same
+
+ROWS = 300_000
+
+
+def large(kind):
+    rng = np.random.default_rng(4)
+    x, a = rng.normal(size=ROWS), rng.integers(12, size=ROWS)
+    if kind == "heavy tail":
+        x = np.clip(rng.standard_cauchy(ROWS), -1e4, 1e4) / 2_000
+    exposure = rng.pareto(0.8, ROWS) + 0.1 if kind == "uneven" else np.ones(ROWS)
+    noise = rng.gamma(3, 1 / 3, ROWS) * (rng.random(ROWS) > 0.2)
+    y = rng.poisson(exposure * noise * np.exp(0.3 * x + 0.05 * a))
+    return pl.DataFrame({"x": x, "a": a.astype(str), "t": exposure, "y": y})
+
+
+@pytest.mark.parametrize("family", ["quasipoisson", "negbin", "zinb"])
+@pytest.mark.parametrize("kind", ["plain", "heavy tail", "uneven"])
+def test_the_guide_changes_no_number(kind, family, monkeypatch):
+    rows = large(kind)
+    guided = pp.fit(rows, "y ~ x + a", exposure="t", family=family)
+    monkeypatch.setattr(solve, "Pilot", lambda *_: None)
+    plain = pp.fit(rows, "y ~ x + a", exposure="t", family=family)
+    same(guided.tidy().drop("p_value"), plain.tidy().drop("p_value"), 1e-5)
+    same(guided.glance().drop("iterations"), plain.glance().drop("iterations"), 1e-6)
+
+
+def test_two_passes_have_curvature(monkeypatch):
+    curved, cross_tables = [], dense.cross_tables
+
+    def counted(products, weights):
+        curved.append(len(weights[0]))
+        return cross_tables(products, weights)
+
+    monkeypatch.setattr(dense, "cross_tables", counted)
+    pp.fit(large("plain"), "y ~ x + a")
+    sample = curved[0]
+    assert sum(size for size in curved if size != sample) <= 2 * ROWS
