@@ -11,6 +11,7 @@ import workloads
 from measure import Result, against, median_time, peak_megabytes
 
 import polars_poisson as pp
+from polars_poisson.families import FAMILIES
 
 
 def fit(work, data=None, **options):
@@ -144,27 +145,41 @@ def survey(**options):
     )
 
 
+def _of_family(family, name, rows, seed, shape):
+    """A workload with so many rows, whose counts follow the family."""
+    work = workloads.make(name, seed=seed, scale=rows / 1e6, shape=shape)
+    rng, mean = np.random.default_rng(seed), 3 * fit(work).predict(work.data)["fitted"].to_numpy()
+    if "nb" in family or "negbin" in family:
+        mean *= rng.gamma(2, 0.5, len(mean))
+    y = rng.poisson(mean)
+    if family.startswith("truncated"):
+        y = np.maximum(y, 1 + rng.poisson(mean / 2))
+    elif family != "negbin":
+        y *= rng.random(len(y)) > 0.3
+    return replace(work, data=work.data.with_columns(y=y))
+
+
 def _family(family, name, seed, scale, shape):
-    """Shrunk, so that the peers finish."""
-    work, rng = (
-        workloads.make(
-            name, seed=seed, scale=scale / {"mixed": 50, "dense": 20}[name], shape=shape
-        ),
-        np.random.default_rng(seed),
-    )
-    mean = fit(work).predict(work.data)["fitted"].to_numpy()
-    mean = (
-        3
-        * mean
-        * (rng.gamma(2, 0.5, len(mean)) if family == "negbin" else rng.random(len(mean)) > 0.3)
-    )
-    work = replace(work, data=work.data.with_columns(y=rng.poisson(mean)))
-    rivals = (
-        partial(peers.statsmodels_counts, family=family),
-        partial(peers.r_counts, family=family),
-    )
-    slopes = slice(1, 1 + len(work.numerics))
-    yield race(f"{family}, {name}, {len(mean):,} rows", work, *rivals, rows=slopes, family=family)
+    """On 50,000 rows, so that the peers finish. Then 20 times as many, beside those."""
+    few, many = (_of_family(family, name, n * scale, seed, shape) for n in (50_000, 1_000_000))
+    rivals = (partial(peer, family=family) for peer in (peers.statsmodels_counts, peers.r_counts))
+    slopes, title = slice(1, 1 + len(few.numerics)), f"{family}, {name}"
+    yield race(title, few, *rivals, rows=slopes, tolerance=1e-3, family=family)
+    calls = [partial(fit, work, family=family) for work in (many, few)]
+    yield against(f"{title}, 20 times the rows", calls[0], "the fewer rows", calls[1])
+
+
+def absorbed_negbin(seed, scale, shape):
+    work = _of_family("negbin", "absorbed", 1e6 * scale, seed, shape)
+    yield race("absorbed negbin", work, partial(peers.fixest, function="fenegbin"), family="negbin")
+
+
+def count_limits(seed, scale, shape):
+    for family in ("poisson", "negbin", "zinb"):
+        work = _of_family(family, "mixed", 1e6 * scale, seed, shape)
+        predict = partial(fit(work, family=family).predict, work.data)
+        limits = partial(predict, conf_level=0.95, interval="count")
+        yield against(f"limits for counts, {family}", limits, "predict", predict)
 
 
 def inference(**options):
@@ -241,9 +256,11 @@ CASES = {
     "weakly-connected": weakly_connected,
     **{
         f"{f}-{name}": partial(_family, f, name)
-        for f in ("negbin", "zip")
+        for f in list(FAMILIES)[2:]
         for name in ("mixed", "dense")
     },
+    "absorbed-negbin": absorbed_negbin,
+    "count-limits": count_limits,
     "smooth": smooth,
     **{name: partial(_random, name) for name in ("random", "crossed")},
     "lasso": lasso,

@@ -46,18 +46,30 @@ def statsmodels_formula(work):
 
 def statsmodels_counts(work, family):
     import statsmodels.api as sm
+    from statsmodels.discrete import truncated_model
 
     x, y = sm.add_constant(_dummies(work).to_numpy().astype(float)), work.data["y"].to_numpy()
     exposure = work.data[work.exposure].to_numpy() if work.exposure else None
-    model = {"negbin": sm.NegativeBinomial, "zip": sm.ZeroInflatedPoisson}[family]
+    model, zero_terms = {
+        "negbin": (sm.NegativeBinomial, 0),
+        "zip": (sm.ZeroInflatedPoisson, 1),
+        "zinb": (sm.ZeroInflatedNegativeBinomialP, 1),
+        "truncated": (truncated_model.TruncatedLFPoisson, 0),
+        "truncated_negbin": (truncated_model.TruncatedLFNegativeBinomialP, 0),
+    }[family.replace("hurdle", "truncated")]
+    options = {"disp": False, "maxiter": 1_000, "gtol": 1e-7}
 
     def fit():
+        # Its own hurdle takes no exposure and has no logit, so the two parts are fitted in turn.
+        rows = y > 0 if "hurdle" in family else slice(None)
         with warnings.catch_warnings(action="ignore"):
-            return model(y, x, exposure=exposure).fit(disp=False, maxiter=1_000, gtol=1e-7)
+            if "hurdle" in family:
+                sm.Logit(y == 0, x).fit(disp=False)
+            own = None if exposure is None else exposure[rows]
+            return model(y[rows], x[rows], exposure=own).fit(**options)
 
     seconds, fitted = median_time(fit, least=1)
-    slopes = fitted.params[1 + (family == "zip") :][: len(work.numerics)]
-    return "statsmodels", seconds, slopes
+    return "statsmodels", seconds, fitted.params[1 + zero_terms :][: len(work.numerics)]
 
 
 def polars_statistics(work):
@@ -100,22 +112,29 @@ def r(name, data, call, values, repeats=1, setup=""):
     return name, seconds, np.array(numbers)
 
 
-def fixest(work):
-    call = (
-        f"fixest::fepois({work.formula}, d, cluster = ~{work.cluster}, nthreads = "
-        f"{pl.thread_pool_size()})"
-    )
-    return r("fixest", work.data, call, "coef(m)", repeats=3)
+def fixest(work, function="fepois"):
+    options = f"cluster = ~{work.cluster}, nthreads = {pl.thread_pool_size()}"
+    call = f"fixest::{function}({work.formula}, d, {options})"
+    return r("fixest", work.data, call, f"coef(m)[1:{len(work.numerics)}]", repeats=3)
 
 
 def r_counts(work, family):
     formula = work.formula + (f" + offset(log({work.exposure}))" if work.exposure else "")
-    name, call = (
-        ("MASS", f"MASS::glm.nb({formula}, d)")
-        if family == "negbin"
-        else ("pscl", f"pscl::zeroinfl({formula} | 1, d)")
-    )
-    return r(name, work.data, call, f"coef(m)[1 + 1:{len(work.numerics)}]")
+    dist = "negbin" if "nb" in family or "negbin" in family else "poisson"
+    terms = work.formula.partition("~")[2]
+    counts = "truncated_nbinom2" if dist == "negbin" else "truncated_poisson"
+    is_sparse = "TRUE" if work.factors else "FALSE"
+    call = {
+        "negbin": f"MASS::glm.nb({formula}, d)",
+        "zip": f"pscl::zeroinfl({formula} | 1, d)",
+        "zinb": f"pscl::zeroinfl({formula} | 1, d, dist = 'negbin')",
+        "hurdle": f"pscl::hurdle({formula} | {terms}, d, dist = '{dist}')",
+        "truncated": f"glmmTMB({formula}, d, {counts}, sparseX = c(cond = {is_sparse}))",
+    }[family.removesuffix("_negbin")]
+    name = re.match(r"\w+", call)[0]
+    estimates = "fixef(m)$cond" if name == "glmmTMB" else "coef(m)"
+    slopes = f"{estimates}[1 + 1:{len(work.numerics)}]"
+    return r(name, work.data, call, slopes, setup=f"library({name})")
 
 
 def _dummies(work):

@@ -1,7 +1,7 @@
 """Print the benchmark table. Each case runs in a process of its own.
 
-It needs the extra `benchmark`, and Rscript with fixest, glmnet, MASS, mgcv, nanoparquet, pscl,
-survey and survival.
+It needs the extra `benchmark`, and Rscript with fixest, glmmTMB, glmnet, MASS, mgcv, nanoparquet,
+pscl, survey and survival.
 """
 
 import argparse

@@ -1,13 +1,16 @@
-"""How often 95% limits for a slope hold the truth. Too slow for the test suite.
+"""How often 95% limits hold a slope, a new count or a new total. Too slow for the test suite.
 
 python -m tests.coverage_of_limits
 """
+
+import warnings
 
 import numpy as np
 import polars as pl
 import scipy
 
 import polars_poisson as pp
+from polars_poisson.families import FAMILIES
 from tests.helpers import simulate
 
 RUNS, SLOPE = 2_000, 0.25
@@ -70,7 +73,36 @@ def covers(rows, fitting, tidying):
     return low < SLOPE < high
 
 
+def counts_of(family, rng, n):
+    x, t = rng.normal(size=n), rng.uniform(0.5, 2, n)
+    mean = t * np.exp(1.5 + SLOPE * x)
+    if family == "quasipoisson":
+        mean = rng.gamma(mean / 2, 2)
+    elif "nb" in family or "negbin" in family:
+        mean *= rng.gamma(3, 1 / 3, n)
+    y = rng.poisson(mean) * (rng.random(n) > 0.3 * family.startswith(("zi", "hurdle")))
+    rows = pl.DataFrame({"y": y, "x": x, "t": t})
+    return rows.filter(pl.col("y") > 0) if family.startswith("truncated") else rows
+
+
+def covers_counts(family, seed):
+    """A fit to 200 rows, on the new counts of 1,000 more, their totals in tens, and their total."""
+    rng = np.random.default_rng(seed)
+    fit = pp.fit(counts_of(family, rng, 200), "y ~ x", exposure="t", family=family)
+    new = counts_of(family, rng, 1_000).with_columns(ten=pl.row_index() // 10)
+    single = fit.predict(new, conf_level=0.95, interval="count")
+    is_inside = pl.col("observed").is_between("expected_low", "expected_high").mean()
+    return [
+        single.select(pl.col("y").is_between("fitted_low", "fitted_high").mean()).item(),
+        *(fit.excess(new, by).select(is_inside).item() for by in ("ten", ())),
+    ]
+
+
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", pp.PoissonWarning)
+    for family in FAMILIES:
+        shares = np.mean([covers_counts(family, seed) for seed in range(RUNS)], axis=0)
+        print(*(f"{share:.1%}" for share in shares), f"{family}: counts, tens, totals", flush=True)
     for data, name, *options in WAYS:
         share = np.mean([covers(data(seed), *options) for seed in range(RUNS)])
         print(f"{share:.1%} {data.__name__}: {name}", flush=True)

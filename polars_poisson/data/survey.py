@@ -100,7 +100,7 @@ class Survey:
                 require_numbers(measure_name(measure), computed_type(measure_expr(measure), schema))
                 computed[name] = measure_expr(measure).cast(pl.Float64)
         if isinstance(subset := self.subset, str):  # In SQL, a condition on NaN is false.
-            sql = parse_sql(subset)
+            (sql := parse_sql(subset)).dtype(schema)  # Refuses columns of a wrong type.
             numbers = (column(name).is_nan() for name in sql.columns if schema[name].is_float())
             subset = pl.when(pl.any_horizontal(False, *numbers)).then(None).otherwise(sql.expr)
         if subset is not None:

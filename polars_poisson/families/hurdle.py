@@ -31,8 +31,7 @@ class Hurdle(TwoPart, Truncated):
     remedies: ClassVar[tuple[str, ...]] = ("hurdle_negbin",)
     drift_message = (
         "The likelihood has no maximum, as where a level has only zeros, no zeros or no count "
-        "above "
-        "1, so {names} cannot be estimated."
+        "above 1, so {names} cannot be estimated."
     )
 
     def modified(

@@ -97,7 +97,7 @@ def _losses(data: FitData, problem: Problem, solution: Solution) -> _Losses:
         exact = rows.reduce(partial(_row_losses, solution, log_rate), solution.block_rows)
         found = exact if solution.family.sums_suffice else found._replace(null=exact.null)
     null = solution.family.null_deviance(problem, constant(log_rate, free=intercept), found.null)
-    return _Losses(*(np.maximum(own, 0) for own in found._replace(null=null)))
+    return _Losses(found.loss, *(np.maximum(own, 0) for own in found._replace(null=null)[1:]))
 
 
 def statistics(data: FitData, problem: Problem, solution: Solution) -> Statistics:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -21,6 +20,7 @@ from polars_poisson.data.keys import Runs, find_groups
 from polars_poisson.data.reader import Reader
 from polars_poisson.families.base import Family
 from polars_poisson.families.counts import Counts
+from polars_poisson.formula.terms import Formula
 from polars_poisson.inference.covariance.keyed_scores import of_batch
 from polars_poisson.inference.covariance.leverage import Leverage, RandomShare
 from polars_poisson.inference.estimates import Estimates
@@ -160,35 +160,81 @@ def _table(
     )
 
 
+def _has_fixed_effects(formula: Formula, names: set[str]) -> bool:
+    """Whether a term of factors gives each combination of these columns an effect of its own."""
+    part = formula.parts[0]
+    fixed = [term for k, term in enumerate(part.terms) if k not in part.shrunk]
+    for term in [*fixed, *((i,) for i in part.absorbed)]:
+        variables = [formula.variables[i] for i in term]
+        columns = {name for own in variables if own.source.kind != "call" for name in own.columns}
+        if names <= columns and all(own.kind == "factor" for own in variables):
+            return True
+    return False
+
+
 def _warn_if_fitted_by_construction(model: Model, by: Sequence[str], observed: float) -> None:
-    formula, named = model.spec.formula, set(by) - set(model.by)
-    part, events = (
-        formula.parts[0],
-        [own.level_totals[0].events.sum() for _, own in model.fitted if own.level_totals],
-    )
-    terms = [term for k, term in enumerate(part.terms) if k not in part.shrunk] + [
-        (i,) for i in part.absorbed
-    ]
-    for variables in ([formula.variables[i] for i in term] for term in terms):
-        columns = {
-            name
-            for own in variables
-            if own.kind == "factor" and own.source.kind != "call"
-            for name in own.columns
-        }
-        is_same_data = abs(sum(events) - observed) <= _SAME_EVENTS * observed
-        if (
-            named
-            and named <= columns
-            and all(own.kind == "factor" for own in variables)
-            and is_same_data
-        ):
-            warn(
-                f"The model has an effect for each level of {listing(sorted(named))}, so on its "
-                "own rows the ratios are 1, or nearly, by construction. Leave that term out, or "
-                "make it (1 | g)."
+    named = set(by) - set(model.by)
+    events = sum(own.level_totals[0].events.sum() for _, own in model.fitted if own.level_totals)
+    is_same_data = abs(events - observed) <= _SAME_EVENTS * observed
+    if named and is_same_data and _has_fixed_effects(model.spec.formula, named):
+        warn(
+            f"The model has an effect for each level of {listing(sorted(named))}, so on its own "
+            "rows the ratios are 1, or nearly, by construction. Leave that term out, or make it "
+            "(1 | g)."
+        )
+
+
+class _Tally:
+    """The totals of each key, and per group of the model their gradients, batch by batch."""
+
+    def __init__(self, scoring: Scoring, request: Observation, names: Sequence[str]) -> None:
+        self._scoring, self._request, self._names = scoring, request, list(names)
+        self._model = scoring.scorer.model
+        self._estimates: dict[int, Estimates] = {}
+        self._gradients: dict[int, tuple[KeyedSums, KeyedSums | None]] = {}
+        self._totals: KeyedSums | None = None
+
+    def add(self, frame: pl.DataFrame) -> None:
+        y, mean, spread, mass, *single = self._scoring.values(frame)
+        is_scored, model = np.isfinite(y), self._model
+        keys = frame[:, self._names] if self._names else _one_key(frame.height)
+        amounts = [mass * y, mass * mean, mass * spread, mass, ~is_scored, *single]
+        ids, found = distinct(keys)
+        sums = summed_by(ids, found.height, np.nan_to_num(np.column_stack(amounts)))
+        self._totals = merge(self._totals, KeyedSums(((found, sums),)))
+        rows = np.flatnonzero(is_scored)
+        groups = find_groups(frame, model.keys)[rows] if model.by else np.zeros(len(rows), int)
+        runs = Runs(groups, model.n_groups)
+        for group in np.flatnonzero(runs.sizes).tolist():
+            if group not in self._estimates:
+                home, place = model.homes[:, group]
+                self._estimates[group] = model.fitted[home].alone(place)
+            at = rows[runs[group]]
+            own = _gradients(
+                self._estimates[group], self._request, frame[at], keys[at], amounts[1][at]
             )
-            return
+            self._gradients[group] = merge(self._gradients.get(group), own)
+
+    def summed(self, by: Sequence[str]) -> tuple[pl.DataFrame, _Totals, Array, Array]:
+        """The keys, and for each its totals, their variance from the estimates, and theta."""
+        if not (self._totals and self._gradients):
+            raise DataError("The data has no rows that the model can score.")
+        keys, sums = self._totals.summed()
+        found, variances, thetas = [], [], []
+        for group, gradients in self._gradients.items():
+            estimates, leverage = self._estimates[group], self._scoring.scorer.leverage_of(group)
+            own_keys, variance = _uncertainty(estimates, leverage, by, gradients)
+            theta = np.nan_to_num(estimates.statistics.theta, nan=np.inf, posinf=np.inf)
+            found.append(own_keys)
+            variances.append(variance)
+            thetas.append(np.full(len(variance), theta))
+        placed = np.full((2, keys.height), np.nan)
+        placed[:, find_groups(pl.concat(found), keys)] = np.hstack(variances), np.hstack(thetas)
+        return keys, _Totals(*sums.T), placed[0], placed[1]
+
+
+def _one_key(rows: int) -> pl.DataFrame:
+    return pl.DataFrame({_ALL: np.zeros(rows, np.uint8)})
 
 
 @single_threaded_blas()
@@ -208,50 +254,12 @@ def excess(
         scorer = Scorer(model := _without_own_effects(model, by))
     request = Observation(_NEEDED, check_unseen(unseen))
     scoring = Scoring(scorer, request)
-
-    @cache
-    def estimates_of(group: int) -> Estimates:
-        return model.fitted[int(model.homes[0, group])].alone(model.homes[1, group])
-
-    totals, gradients = None, dict[int, tuple[KeyedSums, KeyedSums | None]]()
+    tally = _Tally(scoring, request, names)
     for frame in scoring.batches(new_rows(model, data, names, request), names):
-        y, mean, spread, mass, *single = scoring.values(frame)
-        is_scored = np.isfinite(y)
-        keys = frame[:, names] if names else pl.DataFrame({_ALL: np.zeros(frame.height, np.uint8)})
-        amounts = [mass * y, mass * mean, mass * spread, mass, ~is_scored, *single]
-        ids, found = distinct(keys)
-        totals = merge(
-            totals,
-            KeyedSums(
-                ((found, summed_by(ids, found.height, np.nan_to_num(np.column_stack(amounts)))),)
-            ),
-        )
-        rows = np.flatnonzero(is_scored)
-        groups = find_groups(frame, model.keys)[rows] if model.by else np.zeros(len(rows), int)
-        runs = Runs(groups, model.n_groups)
-        for group in np.flatnonzero(runs.sizes).tolist():
-            at = rows[runs[group]]
-            own = _gradients(estimates_of(group), request, frame[at], keys[at], (mass * mean)[at])
-            gradients[group] = merge(gradients.get(group), own)
-    if not (totals and gradients):
-        raise DataError("The data has no rows that the model can score.")
-    keys, sums = totals.summed()
-    uncertainty, thetas = np.full((2, keys.height), np.nan)
+        tally.add(frame)
     with np.errstate(all="ignore"):
-        parts = [
-            _uncertainty(estimates_of(g), scorer.leverage_of(g), by, own)
-            for g, own in gradients.items()
-        ]
-        places = find_groups(pl.concat(found for found, _ in parts), keys)
-        uncertainty[places] = np.concatenate([variances for _, variances in parts])
-        own_thetas = [
-            np.nan_to_num(estimates_of(g).statistics.theta, nan=np.inf, posinf=np.inf)
-            for g in gradients
-        ]
-        thetas[places] = np.repeat(own_thetas, [found.height for found, _ in parts])
-        tables = [
-            _table(_Totals(*sums.T), uncertainty, thetas, model.spec.family, own)
-            for own in conf_levels
-        ]
-    _warn_if_fitted_by_construction(model, by, sums[:, 0].sum())
+        keys, totals, uncertainty, thetas = tally.summed(by)
+        family = model.spec.family
+        tables = [_table(totals, uncertainty, thetas, family, level) for level in conf_levels]
+    _warn_if_fitted_by_construction(model, by, totals.observed.sum())
     return [with_keys(keys, table) if names else table for table in tables]

@@ -117,13 +117,14 @@ def climb(
             break
         design = reconditioned(predictors[0].design, predictors[0].free, point.information)
         predictors = (replace(predictors[0], design=design),)
-    loss = np.maximum(point.loss - np.where(ascent.converged, point.decrement, 0), 0)
+    # The loss is measured from the saturated Poisson model, which truncated counts can beat.
+    loss = point.loss - np.where(ascent.converged, point.decrement, 0)
     return Solution(
         family=cast("Family", family),
         predictors=tuple(predictors),
         information=point.information,
         loss=loss,
-        deviance=loss,
+        deviance=np.maximum(loss, 0),
         pearson=point.pearson,
         converged=ascent.converged,
         iterations=iterations,

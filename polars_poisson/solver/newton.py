@@ -63,7 +63,7 @@ class Precision:
     rough: bool = False  # The loss is wanted to a few digits, and the last step gives them.
 
     def reached(self, point: Point, previous: PerGroup) -> PerGroup:
-        change, loss = point.change / point.slack, point.loss
+        change, loss = point.change / point.slack, abs(point.loss)
         decrement = point.decrement / point.slack**2
         is_settled = self.rough | (decrement <= _SETTLED_LOSS * loss) | (change < _NO_CHANGE)
         done = (change < self.change) & is_settled

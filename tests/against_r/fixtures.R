@@ -168,6 +168,9 @@ for (own in list(
   case(on("poisson.rates('wide', 't', @)"), rate = coef(ratio), std_error = SE(ratio))
   case(on("xtab.to_cells('a', @)"), n = svytable(~a, design))
 }
+holed <- transform(d, a = replace(a, x > 1, NA))
+test <- svychisq(~ a + died, subset(svydesign(~year, strata = ~s, weights = ~w, data = holed, nest = TRUE), !is.na(a)))
+case("df.with_columns(a=pl.when(pl.col('x') <= 1).then('a')).xtab.test('a', 'died', survey=pp.Survey('w', 's', 'year'))", statistic = test$statistic, p_value = test$p.value)
 case("df.xtab.shares('b').head(1)", conf_low = prop.test(sum(d$b == "u"), n, correct = FALSE)$conf.int[1])
 case(paste0(F, ".with_vcov(cluster=['firm', 'year', 'birth']).tidy()"), std_error = se(vcovCL(full, ~ firm + year + birth)))
 series <- "df.with_row_index().with_columns(day=pl.date(2000, 1, 31).dt.offset_by(pl.format('{}mo', 'index'))).filter(pl.col('a') != 'r').reverse()"

@@ -1,6 +1,5 @@
 # mgcv's, glmmTMB's and glmnet's answers for the models that shrunk_models.py wrote to a folder.
 suppressMessages({ library(jsonlite); library(mgcv); library(glmmTMB); library(glmnet) })
-folder <- commandArgs(TRUE)[1]
 
 smooth <- function(case, d) {
   family <- if (case$family == "negbin") nb() else case$family
@@ -40,16 +39,5 @@ penalty <- function(case, d) {
   list(cv = fit$cvm, error = fit$cvsd, criterion = unname(deviance(fit$glmnet.fit) / 2 / sum(d$w) + cost))
 }
 
-answer <- function(case) {
-  d <- read.csv(file.path(folder, paste0(case$id, ".csv")), stringsAsFactors = TRUE)
-  get(case$kind)(case, d)
-}
-# Compiled code ignores R's time limits, so each case gets a process that can be stopped.
-within_time <- function(case, seconds = 10) {
-  job <- parallel::mcparallel(tryCatch(suppressWarnings(answer(case)), error = function(e) list(failure = conditionMessage(e))))
-  found <- parallel::mccollect(job, wait = FALSE, timeout = seconds)[[1]]
-  if (is.null(found)) tools::pskill(job$pid, tools::SIGKILL)
-  if (is.null(found)) list(failure = "out of time") else found
-}
-answers <- lapply(read_json(file.path(folder, "cases.json")), within_time)
-write_json(answers, file.path(folder, "answers.json"), digits = I(17), na = "null", null = "null")
+answer <- function(case, d) get(case$kind)(case, d)
+source("tests/against_r/answering.R")

@@ -93,6 +93,24 @@ def test_rootogram(fit, rows, mean):
     assert (plotted(bars, "y") - plotted(bars, "y2")) ** 2 == pytest.approx(observed)
 
 
+def test_excess_over_time_and_the_funnel(fit, rows):
+    table, wide = (fit.excess(rows, "g", level) for level in (0.95, 0.998))
+    band, line, dots = (layer(fit.plot.excess(rows, "g"), number) for number in range(3))
+    assert plotted(band, "y2") == pytest.approx(table["expected_high"].to_numpy())
+    assert plotted(line, "y") == pytest.approx(table["expected"].to_numpy())
+    assert plotted(dots, "y") == pytest.approx(table["observed"].to_numpy())
+    funnel, table, wide = fit.plot.funnel(rows, "g"), table.sort("expected"), wide.sort("expected")
+    assert plotted(layer(funnel, 0), "y") == pytest.approx(wide["expected_low"] / wide["expected"])
+    assert plotted(layer(funnel, 2), "y") == pytest.approx(table["ratio"].to_numpy())
+
+
+def test_the_qq_plot_spans_the_quantile_residuals(fit):
+    dots, residuals = layer(fit.plot.qq(), 1), fit.augment()["resid_quantile"].to_numpy()
+    shares = scipy.stats.norm.cdf(plotted(dots, "x"))
+    wanted = np.quantile(residuals, shares, method="hazen")
+    assert plotted(dots, "y") == pytest.approx(wanted, abs=0.1)
+
+
 def test_distributions(rows):
     line = layer(pp.plot.pmf(3.3), 0)
     assert plotted(line, "y") == pytest.approx(scipy.stats.poisson.pmf(plotted(line, "x"), 3.3))
