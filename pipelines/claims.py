@@ -15,5 +15,9 @@ fit = past.poisson.fit(
     "claims ~ ns(age, 3) + region + vehicle", exposure="years", reference="largest"
 )
 holdout = fit.evaluate(latest)
+by_age = fit.evaluate(latest, by=pl.col("age") // 10 * 10)
 
-print(fit.relativities(), holdout, fit.predict(latest, "rate").head().collect(), sep="\n\n")
+# Three ways to deploy it: a rating table, scores from here, or an expression for the warehouse.
+tariff, renewals, sql = fit.relativities(), fit.predict(latest, "rate"), fit.sql("postgres", "rate")
+
+print(holdout, by_age, tariff, renewals.head().collect(), sql, sep="\n\n")

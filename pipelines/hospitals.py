@@ -18,5 +18,6 @@ shrunken = unlike.random_effects().select(
     pl.col("level").alias("hospital"), pl.col("estimate", "conf_low", "conf_high").exp()
 )
 league = crude.join(shrunken, on="hospital").sort("estimate", descending=True)
+outliers = alike.excess(admissions, by="hospital").filter(pl.col("p_value") < 0.05)
 
-print(unlike.variances(), do_they_differ, league, sep="\n\n")
+print(unlike.variances(), do_they_differ, league, outliers, sep="\n\n")

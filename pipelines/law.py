@@ -18,4 +18,9 @@ lingering = independent.autocorrelation("month", lags=4)
 fit = independent.with_vcov(pp.HAC("month"))
 effect = fit.rate_ratios("law")
 
-print(lingering, independent.rate_ratios("law"), fit, effect, sep="\n\n")
+# The same question as excess events: the years since the law, against the trend before it.
+before, since = months.filter(~pl.col("law")), months.filter("law")
+baseline = before.poisson.fit(f"crashes ~ month + {season}", exposure="days", family="quasipoisson")
+avoided = baseline.excess(since, by=pl.col("month").dt.year().alias("year"))
+
+print(lingering, independent.rate_ratios("law"), fit, effect, avoided, sep="\n\n")

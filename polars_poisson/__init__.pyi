@@ -6,6 +6,8 @@ from .api.fit import Fit as Fit
 from .api.fit import GroupedFit as GroupedFit
 from .api.fitting import fit as fit
 from .api.fitting import load as load
+from .api.model_table import ModelTable as ModelTable
+from .api.model_table import model_table as model_table
 from .core.errors import DataError as DataError
 from .core.errors import FitError as FitError
 from .core.errors import FormulaError as FormulaError

@@ -65,6 +65,7 @@ def api_page():
         "Options": members("pp.", pp, options),
         "Tables": members("pp.xtab.", pp.xtab, pp.xtab.__all__),
         "Fit": members("fit.", pp.Fit) + members("fit.", pp.GroupedFit, ["group"]),
+        "Tables of models": members("table.", pp.ModelTable),
         "Charts": members("fit.plot.", FitPlots) + members("pp.plot.", pp.plot, pp.plot.__all__),
         "Errors": members("pp.", pp, errors),
     }

@@ -1,13 +1,15 @@
 """The published figures, to the digits that were published."""
 
 import runpy
+import shutil
 import sys
+from pathlib import Path
 
 import polars as pl
 import pytest
 
 import polars_poisson as pp
-from tests.helpers import REFERENCE, ROOT, needs_reference
+from tests.helpers import FIXTURES, REFERENCE, ROOT, needs_reference
 
 
 def script(name):
@@ -148,11 +150,15 @@ def test_the_simulated_examples_recover_their_truth():
     assert low < 0.8 < high < 1
 
 
-@pytest.mark.parametrize(
-    "job", sorted((ROOT / "pipelines").glob("*.toml")), ids=lambda path: path.stem
-)
-def test_job_files_run(job, tmp_path):
-    """These are also the jobs of format version 1, which every later release must run."""
+JOBS = sorted([*(ROOT / "pipelines").glob("*.toml"), *FIXTURES.glob("jobs_v1/*.toml")])
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_job_files_run(job, tmp_path_factory, tmp_path):
+    """The fixtures are the jobs of release 0.1, which every later release must run unchanged."""
+    if job.parent.name == "jobs_v1":
+        job = Path(shutil.copy(job, tmp_path_factory.mktemp("job")))
+        (job.parent / "data").symlink_to(ROOT / "pipelines/data")
     result = pp.run_job(job, tmp_path)
     assert all(
         fit.formula in (tmp_path / "report.html").read_text() for fit in result.fits.values()

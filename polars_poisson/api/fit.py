@@ -10,12 +10,11 @@ import polars as pl
 from typing_extensions import TypeVar
 
 from polars_poisson.core.columns import Names, as_names
-from polars_poisson.core.errors import FitError, listing, warn
+from polars_poisson.core.errors import FitError, listing
 from polars_poisson.core.parallel import single_threaded_blas
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.keys import find_groups
 from polars_poisson.data.measures import Measure
-from polars_poisson.data.spec import NO_RATE
 from polars_poisson.data.stacks import FitData
 from polars_poisson.inference import adequacy, margins, shrunk, wald
 from polars_poisson.inference.covariance import vcov_named
@@ -27,15 +26,17 @@ from polars_poisson.inference.term_tests import term_tests
 from polars_poisson.io.inputs import Data
 from polars_poisson.io.storage import FilePath, StorageOptions
 from polars_poisson.io.table import Frame
-from polars_poisson.io.writing import written
-from polars_poisson.model import diagnostics, fitting, holdout, rows, summary
+from polars_poisson.io.writing import check_suffix, replacing, written
+from polars_poisson.model import diagnostics, fitting, rows, summary
 from polars_poisson.model import tidy as frames
 from polars_poisson.model.advice import advice, doubts_of
 from polars_poisson.model.autocorrelation import autocorrelation
+from polars_poisson.model.breakdown import Keys
 from polars_poisson.model.excess import excess
 from polars_poisson.model.model import Doubts, Model
 from polars_poisson.model.queries import Scoring
-from polars_poisson.model.requests import Prediction
+from polars_poisson.model.rating_workbook import write_rating_workbook
+from polars_poisson.model.requests import Prediction, Unseen
 from polars_poisson.model.scoring import Scorer
 
 if TYPE_CHECKING:
@@ -45,7 +46,6 @@ Test = Literal["lr", "rao", "wald", "f"]
 PredictionType = Literal["count", "response", "rate", "link", "zero"]
 Interval = Literal["mean", "count"]
 Pairs = Literal["reference", "all"]
-Unseen = Literal["raise", "null"]
 # The kind of frame that a fit was given, and gives back from `augment`.
 Rows_co = TypeVar("Rows_co", bound=Frame, default=Frame, covariant=True)
 
@@ -260,6 +260,21 @@ class Fit(Generic[Rows_co]):
         """
         return self.model.table(partial(relativities, per=per, conf_level=conf_level), rows=True)
 
+    def write_relativities(
+        self,
+        path: FilePath,
+        *,
+        conf_level: float = 0.95,
+        per: float = 1,
+        storage_options: StorageOptions = None,
+    ) -> Path | str:
+        """Write `relativities` as an Excel workbook. It needs the extra `report`."""
+        check_suffix(path, [".xlsx"])
+        table = self.relativities(conf_level=conf_level, per=per)
+        with replacing(path, storage_options) as draft:
+            write_rating_workbook(table, self.model.spec, per, draft)
+        return written(path)
+
     @overload
     def predict(
         self,
@@ -321,7 +336,8 @@ class Fit(Generic[Rows_co]):
         interval
             `"count"` makes those the limits for a new count, which are far wider than its mean's.
         unseen
-            What a new level or group, or a combination that is not estimable, gives.
+            What a new level or group, or a combination that is not estimable, gives. With
+            `"reference"` a new level counts as its factor's first, and the other two are null.
 
         Examples
         --------
@@ -339,6 +355,15 @@ class Fit(Generic[Rows_co]):
         """The prediction as a Polars expression, for use in any query."""
         request = Prediction(type, per, unseen=unseen).check(self.model.spec)
         return Scoring(self._scorer, request, self.model.recipe).expression()
+
+    def sql(self, dialect: str = "duckdb", type: PredictionType = "count", per: float = 1) -> str:
+        """The prediction as one SQL expression, in a dialect of sqlglot. It needs the extra `sql`.
+
+        Where `predict` would give null or refuse the row, it gives NULL.
+        """
+        from polars_poisson.model.to_sql.prediction import prediction_sql
+
+        return prediction_sql(self.model, dialect, Prediction(type, per).check(self.model.spec))
 
     @overload
     def augment(self, data: None = ..., prefix: str = ..., *, unseen: Unseen = ...) -> Rows_co: ...
@@ -362,28 +387,22 @@ class Fit(Generic[Rows_co]):
         """
         return rows.augmented(self._scorer, data, prefix, unseen)
 
-    def evaluate(self, data: Data, by: Names = (), *, unseen: Unseen = "raise") -> pl.DataFrame:
+    def evaluate(self, data: Data, by: Keys = (), *, unseen: Unseen = "raise") -> pl.DataFrame:
         """How well the model predicts new data: totals, Poisson deviance, D2 and Gini.
 
-        `n_dropped` counts the rows that were left out, for a null or for want of a prediction.
+        `by` takes columns and expressions. `n_dropped` counts the rows that were left out, for a
+        null or for want of a prediction.
         """
-        keys = list(dict.fromkeys([*self.by, *as_names(by)]))
-        result = holdout.evaluate(
-            rows.scored(self._scorer, data, holdout.NEEDED, keys, unseen), keys
-        )
-        if self.model.spec.has_rate:
-            return result
-        warn(f"gini is null. {NO_RATE}")
-        return result.with_columns(gini=pl.lit(None, pl.Float64))
+        return rows.evaluated(self._scorer, data, by, unseen)
 
     def excess(
-        self, data: Data, by: Names = (), conf_level: float = 0.95, *, unseen: Unseen = "raise"
+        self, data: Data, by: Keys = (), conf_level: float = 0.95, *, unseen: Unseen = "raise"
     ) -> pl.DataFrame:
         """Observed totals against expected ones, with limits for what the model lets them be.
 
         A random factor in `by` is set to 0, so that no unit is measured against its own effect.
         """
-        return excess(self._scorer, data, as_names(by), [conf_level], unseen)[0]
+        return excess(self._scorer, data, by, [conf_level], unseen)[0]
 
     def calibration(self, data: Data, bins: int = 10, *, unseen: Unseen = "raise") -> pl.DataFrame:
         """Observed and expected rates in bins of equal exposure, from low to high prediction."""
@@ -419,7 +438,7 @@ class Fit(Generic[Rows_co]):
 
     def report(self, path: FilePath, *, storage_options: StorageOptions = None) -> Path | str:
         """Write one self-contained HTML page about the fit. It needs the extra `report`."""
-        from polars_poisson.report.page import write_report
+        from polars_poisson.report.fit_sections import write_report
 
         write_report(self.model, path, storage_options)
         return written(path)
@@ -428,11 +447,8 @@ class Fit(Generic[Rows_co]):
         """Write the model as versioned JSON, without any rows. `load` reads it back."""
         from polars_poisson.model.store.saving import write_model
 
-        write_model(
-            self.model if self.by else replace(self.model, doubts=self._doubts),
-            path,
-            storage_options,
-        )
+        model = self.model if self.by else replace(self.model, doubts=self._doubts)
+        write_model(model, path, storage_options)
         return written(path)
 
     def _summary(self) -> summary.Summary:

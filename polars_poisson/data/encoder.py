@@ -26,9 +26,8 @@ def _recoded(learnt: Learnt, batch: Batch) -> tuple[Array, Array | None, Failure
     if (places < 0).any() and (missing := (places < 0).take(codes)).any():
         names = labels(values.gather(np.unique(codes[missing])[:EXAMPLES])).to_list()
         unseen = missing
-        report = unseen_rows(
-            learnt.variable.name, "a level that the fit saw", int(missing.sum()), names
-        )
+        rule, choice = "a level that the fit saw", "Pass unseen='reference' to use the first level."
+        report = unseen_rows(learnt.variable.name, rule, int(missing.sum()), names, choice)
     if (places == np.arange(len(places)))[places >= 0].all() and unseen is None:
         return codes, None, report
     recoded = np.maximum(places, 0).astype(code_type(int(places.max()) + 1)).take(codes)

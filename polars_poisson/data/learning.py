@@ -47,6 +47,13 @@ def ordered_levels(spec: Spec, variable: Variable, totals: LevelTotals) -> tuple
     return totals.take(np.array(at)), 0
 
 
+def _has_order(spec: Spec, variable: Variable, values: pl.Series) -> bool:
+    """Numbers, dates and an Enum have one, and so do labels such as `<25`, `25-40` and `other`."""
+    if variable.source.text in spec.levels or values.dtype not in (pl.String, pl.Categorical):
+        return True
+    return 2 * labels(values).str.contains("[0-9]").sum() > len(values)
+
+
 def _scores(spec: Spec, variable: Variable, dtype: pl.DataType, levels: pl.Series) -> Array:
     """Numbers score as themselves, and anything else by its place in an order that it has."""
     key, numbers = variable.source.text, levels.cast(pl.Float64, strict=False)
@@ -117,7 +124,8 @@ def learn(
             scores = None
             if variable.kind == "score":
                 scores = _scores(spec, variable, found.values.dtype, ordered.values)
-            learnt.append(Learnt(variable, ordered.values, scores=scores, moved_from=moved_from))
+            is_ordered = moved_from > 0 and _has_order(spec, variable, found.values)
+            learnt.append(Learnt(variable, ordered.values, None, scores, moved_from, is_ordered))
             totals += [ordered] * (variable.kind == "factor")
         else:
             learnt.append(

@@ -12,10 +12,14 @@ from polars_poisson.data.sql import parse_sql
 
 @dataclass(frozen=True)
 class Recipe:
-    """`columns` are names with their SQL, in order. `reading` holds the options for files."""
+    """`columns` are names with their SQL, in order. `reading` holds the options for files.
+
+    `singles` are the input's Float32 columns, which a database compares otherwise than Polars.
+    """
 
     columns: Mapping[str, str] = field(default_factory=dict)
     reading: Mapping[str, Any] = field(default_factory=dict)
+    singles: tuple[str, ...] = ()
 
     def _traced(
         self, names: Collection[str], present: Collection[str]
@@ -29,7 +33,8 @@ class Recipe:
                 del needed[name]
                 needed |= dict.fromkeys(sources)
                 steps[name] = text
-        return Recipe(dict(reversed(steps.items())), self.reading), list(needed)
+        singles = tuple(name for name in self.singles if name in needed)
+        return Recipe(dict(reversed(steps.items())), self.reading, singles), list(needed)
 
     def _can_make(self, name: str, present: Collection[str]) -> bool:
         earlier = list(self.columns)[: list(self.columns).index(name)]

@@ -8,7 +8,7 @@ import polars as pl
 
 from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import DataError, FormulaError, UsageError, suggestion
-from polars_poisson.core.levels import label
+from polars_poisson.core.levels import is_text, label
 from polars_poisson.data.measures import Measure, measure_columns
 from polars_poisson.data.penalty import Penalty
 from polars_poisson.data.sampling import Sampling
@@ -71,18 +71,21 @@ class Spec:
     sampling: Sampling | None = None
     mean_weight: float = 1.0  # Of a survey, whose statistics are given for weights that average 1.
     derived: Mapping[str, pl.Expr] = field(default_factory=dict)  # Columns for variables to read.
-    dates: tuple[str, ...] = ()  # The columns of numeric terms that hold dates, read as years.
+    types: Schema = field(default_factory=dict)  # Of the formula's columns. Format 1 has none.
 
     def require_same_time_scale(self, schema: Schema) -> None:
         """A count of days in place of a date, or the reverse, would be scored as years."""
-        bare = [v.source for v in self.formula.variables if not v.reads_levels]
-        for name in [*self.dates, *(node.value for node in bare if node.kind == "name")]:
-            dtype, was_date = schema.get(name, pl.Null()), name in self.dates
-            if dtype.is_numeric() if was_date else is_date(dtype):
-                raise DataError(
-                    f"The model was fitted with {'dates' if was_date else 'numbers'} in {name!r}, "
-                    f"but it now holds {dtype}. Convert it as it was for the fit."
+        for node in (v.source for v in self.formula.variables if not v.reads_levels):
+            for name in (own.value for own in node.names()):
+                dtype, was_date = (
+                    schema.get(name, pl.Null()),
+                    is_date(self.types.get(name, pl.Null())),
                 )
+                if dtype.is_numeric() if was_date else is_date(dtype) and node.kind == "name":
+                    raise DataError(
+                        f"The model was fitted with {'dates' if was_date else 'numbers'} in "
+                        f"{name!r}, but it now holds {dtype}. Convert it as it was for the fit."
+                    )
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -219,7 +222,7 @@ def make_spec(
         first = {key: label(v) for name, v in (reference or {}).items() for key in keys(name)}
     order = {key: list(map(label, v)) for name, v in (levels or {}).items() for key in keys(name)}
     own = {role: _for_model(measure, schema) for role, measure in given.items()}
-    numeric = {n.value for v in parsed.variables if not v.reads_levels for n in v.source.names()}
+    read = measure_columns(*(v.source for v in parsed.variables), *parsed.offsets, *own.values())
     return Spec(
         parsed,
         kind,
@@ -234,5 +237,5 @@ def make_spec(
         penalty,
         survey,
         survey.computed(schema) if survey else {},
-        dates=tuple(name for name in schema if name in numeric and is_date(schema[name])),
+        types={name: pl.String() if is_text(schema[name]) else schema[name] for name in read},
     )

@@ -17,8 +17,9 @@ MAX_LENGTH = 4_000
 # Polars takes cubic time to parse a chain of operators: half a second for this many.
 MAX_OPERATORS = 200
 
+QUOTED = r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|--[^\n]*|/\*.*?\*/"""
 _TOKEN = re.compile(
-    r"""(?P<quoted>'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|--[^\n]*|/\*.*?\*/)
+    rf"""(?P<quoted>{QUOTED})
     |(?P<word>[^\W\d]\w*)|(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?\w*)
     |(?P<other>\|\||->>?|\#>>?|<<|>>|!~\S*|::|\^@)|(?P<comparison><=>|<>|[<>=!]=|[<>=])
     |(?P<bitwise>[&|])|(?P<arithmetic>//|[-+*/%])|(?P<mark>\S)""",

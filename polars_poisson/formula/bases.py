@@ -91,7 +91,7 @@ class NaturalSpline:
     per_group = ("knots",)
 
     @cached_property
-    def _pieces(self) -> Array:
+    def pieces(self) -> Array:
         knots, inner = self.knots, _cubic_pieces(self.knots)[..., 1:]
         step = (knots[..., -1] - knots[..., -2])[..., None, None]
         a, b, c, d = np.moveaxis(inner[..., -1:, :], -3, 0)
@@ -110,7 +110,7 @@ class NaturalSpline:
         return np.ascontiguousarray(np.moveaxis(taylor[..., ::-1, :, :], (-3, -1), (0, 1)))
 
     def __call__(self, x: Array, group: Array | None = None) -> list[Array]:
-        return _piecewise(self.knots, self._pieces, x, group)
+        return _piecewise(self.knots, self.pieces, x, group)
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +146,7 @@ class Smooth:
         return cls(knots, np.column_stack([bent, places]), np.r_[roughness, 0], False)
 
     @cached_property
-    def _pieces(self) -> Array:
+    def pieces(self) -> Array:
         spline = _interpolated(self.knots, self.heights, self.is_cyclic)
         beyond = np.zeros((4, 2, len(self.roughness)))
         beyond[2], beyond[3] = spline(self.knots[[0, -1]], 1), self.heights[[0, -1]]
@@ -157,7 +157,7 @@ class Smooth:
         return floats(x) % self.knots[-1] if self.is_cyclic else x
 
     def __call__(self, x: Array, group: Array | None = None) -> list[Array]:
-        return _piecewise(self.knots, self._pieces, self._wrapped(x), None)
+        return _piecewise(self.knots, self.pieces, self._wrapped(x), None)
 
     def totals(self, x: Array, counts: Array) -> Array:
         """Of each column over the rows, from the moments of each piece."""
@@ -166,7 +166,7 @@ class Smooth:
         for _ in range(4):
             moments.append(scatter(counts))
             counts = counts * distance
-        return np.tensordot(self._pieces.swapaxes(0, 1), moments[::-1])
+        return np.tensordot(self.pieces.swapaxes(0, 1), moments[::-1])
 
 
 def _interpolated(knots: Array, heights: Array, is_cyclic: bool) -> "scipy.interpolate.CubicSpline":

@@ -22,7 +22,7 @@ class Side(NamedTuple):
 def comparable(left: Side, right: Side, *, ordered: bool) -> tuple[pl.Expr, pl.Expr]:
     """Both sides in one type, in which they compare as their values do."""
     if left.dtype.is_temporal() or right.dtype.is_temporal():
-        left, right = _read_as_time(left, right), _read_as_time(right, left)
+        left, right = read_as_time(left, right), read_as_time(right, left)
         return _nanoseconds(left, right), _nanoseconds(right, left)
     if _is_number(left.dtype) and _is_number(right.dtype):
         if _is_whole(left) and _is_whole(right):
@@ -64,7 +64,7 @@ def _clock(text: str) -> time:
     return time.fromisoformat(re.sub(r"^(\d:)", r"0\1", text))
 
 
-def _read_as_time(side: Side, other: Side) -> Side:
+def read_as_time(side: Side, other: Side) -> Side:
     """Quoted text beside a time is a time. Only the year first leaves no doubt."""
     if side.node.kind != "text" or isinstance(other.dtype, pl.Duration):
         return side

@@ -19,12 +19,12 @@ Schema = Mapping[str, pl.DataType]
 Typed = tuple[pl.Expr, pl.DataType]
 
 MAX_OPERANDS = 500
-_YEAR_MILLISECONDS = 365.25 * 86_400_000
+YEAR_MILLISECONDS = 365.25 * 86_400_000
 OFF_DIAGONAL = "(off diagonal)"
 WHOLE_TERM_FUNCTIONS = ("offset", "scale", "poly", "ns", "s", "score")
 
 # The relative error of an angle. A sine below it is 0, as sin(2 * pi * year) is, and not noise.
-_ANGLE_ROUNDING = 2e-15
+ANGLE_ROUNDING = 2e-15
 _ELEMENTWISE = ("log", "log1p", "log10", "sqrt", "exp", "abs", "floor", "sin", "cos")
 _FUNCTIONS = (*_ELEMENTWISE, "I", "C", "factor", "clip", "cut", "diag", "symm")
 _REPLACEMENTS = {
@@ -136,7 +136,7 @@ class Compiler:
     def number(self, node: Node) -> pl.Expr:
         expr, dtype = self.typed(node)
         if is_date(dtype):
-            return 1970 + expr.dt.epoch("ms") / _YEAR_MILLISECONDS
+            return 1970 + expr.dt.epoch("ms") / YEAR_MILLISECONDS
         require_numbers(node.text, dtype)
         return expr.cast(pl.Float64)
 
@@ -173,14 +173,14 @@ class Compiler:
 
     def _side(self, node: Node) -> Side:
         expr, dtype = self.factor(node)
-        return Side(node, expr, pl.Float32() if self._is_single(node) else dtype)
+        return Side(node, expr, pl.Float32() if self.is_single(node) else dtype)
 
-    def _is_single(self, node: Node) -> bool:
+    def is_single(self, node: Node) -> bool:
         """Whether the values are those of a Float32 column, but for their signs."""
         if node.kind == "name":
             return self.dtype(node) == pl.Float32
         keeps_digits = node.kind == "group" or node.value in ("I", "abs", "-", "+")
-        return keeps_digits and len(node.args) == 1 and self._is_single(node.args[0])
+        return keeps_digits and len(node.args) == 1 and self.is_single(node.args[0])
 
     def _comparison(self, node: Node) -> pl.Expr:
         if len(node.args) > 2:
@@ -194,7 +194,7 @@ class Compiler:
         found = arguments(node, "x", "breaks")
         values, breaks = self._guarded(found["x"]), increasing(found["breaks"])
         bands = pl.Enum(names := band_labels([number_text(edge) for edge in breaks]))
-        precision = pl.Float32 if self._is_single(found["x"]) else pl.Float64
+        precision = pl.Float32 if self.is_single(found["x"]) else pl.Float64
         edges = pl.Series(breaks, dtype=precision).to_list()
         band = pl.sum_horizontal((values >= edge for edge in edges), ignore_nulls=False)
         return pl.lit(pl.Series(names, dtype=bands)).gather(band), bands
@@ -211,7 +211,7 @@ class Compiler:
             given = self.number(arguments(node, "x")["x"])
             value: pl.Expr = getattr(given, name)()
             if name in ("sin", "cos"):
-                is_rounding = value.abs() < _ANGLE_ROUNDING * given.abs()
+                is_rounding = value.abs() < ANGLE_ROUNDING * given.abs()
                 value = pl.when(is_rounding).then(0.0).otherwise(value)
             return value, pl.Float64()
         if name == "I":
@@ -265,7 +265,7 @@ def is_date(dtype: pl.DataType) -> bool:
 
 def from_years(years: Array, dtype: pl.DataType) -> pl.Series:
     """The dates that a formula reads as these numbers."""
-    milliseconds = pl.Series((years - 1970) * _YEAR_MILLISECONDS)
+    milliseconds = pl.Series((years - 1970) * YEAR_MILLISECONDS)
     if dtype == pl.Date:
         return (milliseconds / 86_400_000).round().cast(pl.Int32).cast(dtype)
     return milliseconds.round().cast(pl.Int64).cast(pl.Datetime("ms", "UTC")).cast(dtype)

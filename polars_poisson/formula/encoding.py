@@ -23,7 +23,8 @@ class Learnt:
     """A variable with its levels (as labels, reference first) or its basis.
 
     `scores` holds the number that stands for each level of a `score()`. `moved_from` is the
-    place that the reference had before it was moved to the front.
+    place that the reference had before it was moved to the front, and `is_ordered` says whether
+    that place means something, as for bands.
     """
 
     variable: Variable
@@ -31,6 +32,7 @@ class Learnt:
     basis: Basis | None = None
     scores: Array | None = None
     moved_from: int = 0
+    is_ordered: bool = False
 
     per_group = ("basis",)
 
@@ -54,6 +56,11 @@ class Learnt:
         """The codes, with the reference back in its place."""
         count = 0 if self.levels is None else len(self.levels)
         return np.insert(np.arange(1, count), min(self.moved_from, count - 1), 0)
+
+    @property
+    def shown_order(self) -> Array:
+        """As R lists levels, with the reference first, unless they have an order of their own."""
+        return self.own_order if self.is_ordered else np.sort(self.own_order)
 
     @property
     def has_spare(self) -> bool:

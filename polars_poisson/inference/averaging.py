@@ -13,6 +13,7 @@ from polars_poisson.core.group_axis import PerGroup, along_rows
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.stacks import FitData
 from polars_poisson.data.totals import risk_and_events
+from polars_poisson.inference.curves import Curve
 from polars_poisson.inference.estimates import Estimates, Status
 from polars_poisson.inference.settings import Axis
 from polars_poisson.inference.vanishing import Vanishing
@@ -120,9 +121,11 @@ def rows_at(
 
 def modifiers(estimates: Estimates, axes: Sequence[Axis]) -> set[int] | None:
     """The variables that decide by how much a setting multiplies a row's rate. None if all do."""
-    if estimates.spec.family.modifies_zero or any(axis.mixed for axis in axes):
-        return None
     positions = {i for axis in axes for i in axis.positions}
+    later = {i for part in estimates.encoding.parts[1:] for term in part.terms for i in term}
+    is_product = estimates.spec.family.is_proportional and not positions & later
+    if not is_product or any(axis.mixed for axis in axes):
+        return None
     terms = (term for term in estimates.encoding.parts[0].terms if positions & set(term))
     return {i for term in terms for i in term} - positions
 
@@ -154,18 +157,40 @@ def _by_cells(
     return _Sums(ratios @ cells.events, gradients, cells.exposure)
 
 
+def _along_curves(estimates: Estimates, source: Source, axes: Sequence[Axis]) -> _Sums:
+    """One pass for each setting of the other axes serves all values of the last, a number."""
+    *others, number = axes
+    curve, found = Curve(estimates.solution, number), []
+    for setting in np.ndindex(*map(len, others)):
+        kernel = partial(_on_curve, curve, others, setting)
+        found.append(source.reduce(kernel, curve.block_rows))
+    events, sums, exposure = zip(*found, strict=True)
+    columns, effects = np.split(np.vstack(sums), [len(estimates.names)], axis=1)
+    gradients, count = estimates.to_solver(columns), estimates.solution.count
+    if effects.size:  # A derived column is made of the effects too.
+        added = np.zeros(columns.shape)
+        for at, combination in zip(count.design.derived_at, count.design.derived, strict=True):
+            added[:, at] = effects @ combination[columns.shape[1] :]
+        gradients += added[:, count.free]
+    return _Sums(np.concatenate(events), np.hstack([gradients, effects]), exposure[0])
+
+
+def _on_curve(curve: Curve, axes: Sequence[Axis], setting: Sequence[int], block: Block) -> _Sums:
+    return _Sums(*curve.totals(_set(block, axes, setting)), total(risk_and_events(block)[0]))
+
+
 def _summed(estimates: Estimates, data: FitData, axes: Sequence[Axis], settings: Array) -> _Sums:
     solution, encoding, others = estimates.solution, estimates.encoding, modifiers(estimates, axes)
-    if others and all(encoding.learnt[i].is_factor for i in others) and isinstance(data, Dataset):
-        cells, length = (
-            math.prod(encoding.learnt[i].size for i in others),
-            solution.count.design.layout.length,
-        )
-        is_small = cells * (len(settings) * len(estimates.names) + length) < _MOST_ENTRIES
-        if is_small and is_determined(estimates) and solution.count.limit_probe is None:
-            return _by_cells(
-                estimates, data.source(), axes, settings, [encoding.slots[i] for i in others]
-            )
+    is_plain = is_determined(estimates) and solution.count.limit_probe is None
+    is_plain &= isinstance(data, Dataset) and not any(axis.mixed for axis in axes)
+    if is_plain and others and len(solution.predictors) == 1:
+        cells = math.prod(encoding.learnt[i].size for i in others)
+        size = cells * (len(settings) * len(estimates.names) + solution.count.design.layout.length)
+        if size < _MOST_ENTRIES and all(encoding.learnt[i].is_factor for i in others):
+            slots = [encoding.slots[i] for i in others]
+            return _by_cells(estimates, data.source(), axes, settings, slots)
+    if is_plain and len(settings) > 1 and not axes[-1].codes:
+        return _along_curves(estimates, data.source(), axes)
     vanishing = Vanishing.of(solution.count, source := data.source())
     if not any(axis.mixed for axis in axes):
         return source.reduce(

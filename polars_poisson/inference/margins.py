@@ -47,7 +47,7 @@ def _axis(
         is_banded = item.variable.source.value == "cut" and item.variable.name != name
         if not (is_banded and given and not any(isinstance(own, str) for own in given)):
             axis = factor_axis(estimates, position)
-            return axis, np.arange(len(axis.values)) if at is None else places_of(axis, at)
+            return axis, item.shown_order if at is None else places_of(axis, at)
     name, values = column_named(estimates, name), as_list(() if at is None else at)
     if at is None or (compares and versus is None):
         column = Column(estimates, data, name)

@@ -32,6 +32,7 @@ MAX_VALUES, MAX_ROWS = 20_000, 2_000_000
 # exp() of more than this is no number to put in a table.
 _MAX_LOG = 300
 _ENTRIES = 2_000_000
+_ROWS_PER_KEPT_VALUE = 5
 
 
 class _Part(NamedTuple):
@@ -53,23 +54,46 @@ def _distinct(key: str, batch: Batch) -> list[Array]:
     return [np.unique(floats(batch.number(key)))[: MAX_VALUES + 1]]
 
 
-def _curve_values(item: Learnt, data: FitData | None) -> Array:
+def _values_of(item: Learnt, data: Dataset) -> Array:
+    key = item.variable.source.text
+    parts = _distinct(key, data.cells) if data.cells else data.passes.fold(partial(_distinct, key))
+    return np.unique(np.concatenate(parts))
+
+
+def _spans_whole_numbers(values: Array) -> bool:
+    return bool(not (values % 1).any() and values[-1] - values[0] < MAX_VALUES)
+
+
+def with_curve_values(estimates: Estimates, data: Dataset) -> Estimates:
+    """With what a table needs of the rows, unless that would give single rows away."""
+    kept = {}
+    for position, item in enumerate(estimates.encoding.learnt):
+        if item.variable.kind in ("poly", "ns", "s"):
+            if _spans_whole_numbers(values := _values_of(item, data)):
+                kept[position] = values[[0, -1]]
+            elif len(values) <= min(MAX_VALUES, data.totals.nobs / _ROWS_PER_KEPT_VALUE):
+                kept[position] = values
+    return replace(estimates, curve_values=kept)
+
+
+def _curve_values(estimates: Estimates, data: FitData | None, position: int) -> Array:
     """Those of the fitted rows, and any whole numbers between them if all are whole."""
+    item = estimates.encoding.learnt[position]
     name, key, basis = item.variable.name, item.variable.source.text, item.basis
     if isinstance(data, Dataset):
-        parts = (
-            _distinct(key, data.cells) if data.cells else data.passes.fold(partial(_distinct, key))
-        )
-        values = np.unique(np.concatenate(parts))
-    elif isinstance(basis, NaturalSpline | Smooth) and not (basis.knots[[0, -1]] % 1).any():
+        values = _values_of(item, data)
+    elif position in estimates.curve_values:
+        values = estimates.curve_values[position]
+    elif isinstance(basis, NaturalSpline | Smooth) and _spans_whole_numbers(basis.knots[[0, -1]]):
         values = basis.knots[[0, -1]]
     else:
         raise FitError(
-            f"A table of {name} needs the values of {key}, and a loaded fit has no rows."
+            f"A table of {name} needs the values of {key}, and this loaded fit does not hold "
+            "them. Make the table before saving."
         )
-    if not (values % 1).any() and values[-1] - values[0] < MAX_VALUES:
+    if _spans_whole_numbers(values):
         return np.arange(values[0], values[-1] + 1)
-    if len(values) > MAX_VALUES or data is None:
+    if len(values) > MAX_VALUES:
         raise _refusal(
             f"{name} has over {MAX_VALUES:,} values. Round {key}, or band it with cut()."
         )
@@ -96,9 +120,9 @@ def _axis(estimates: Estimates, data: FitData | None, position: int) -> Axis:
         return Axis(item.variable.name, item.levels, [position], {}, {slot: item.scores})
     if item.variable.kind in ("number", "scale"):
         return Axis("", pl.Series([""]), [position], {}, {slot: np.ones(1)})
-    values, source = _curve_values(item, data), item.variable.source
+    values, source = _curve_values(estimates, data, position), item.variable.source
     assert item.basis
-    dtype = data.schema[source.value] if data and source.kind == "name" else pl.Float64()
+    dtype = estimates.spec.types.get(source.value if source.kind == "name" else "", pl.Float64())
     shown = (
         from_years(values, dtype)
         if is_date(dtype)

@@ -47,6 +47,7 @@ class Statistics(NamedTuple):
     converged: PerGroup
     iterations: PerGroup
     edf: PerGroup
+    events: PerGroup
 
 
 class _Losses(NamedTuple):
@@ -140,6 +141,7 @@ def statistics(data: FitData, problem: Problem, solution: Solution) -> Statistic
         converged=solution.converged,
         iterations=solution.iterations,
         edf=solution.edf - ("theta" in family.parts),
+        events=totals.events,
     )
     zeros = np.zeros(np.shape(residual))[()]
     return Statistics(*(zeros + value for value in found))

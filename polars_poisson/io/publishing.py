@@ -64,7 +64,7 @@ def _owners(record: bytes, name: object) -> dict[str, str]:
 
 
 def _replaced(
-    owner: Owner, owners: Mapping[str, str], taken: Collection[str], folder: object
+    owner: Owner, owners: Mapping[str, str], taken: Collection[str], folder: object, adds: bool
 ) -> set[str]:
     """The files that this run replaces or removes. It must own those whose names it has `taken`."""
     if foreign := [name for name in taken if not owner.may_replace(owners.get(name, ""))]:
@@ -72,7 +72,7 @@ def _replaced(
             f"{str(folder)!r} already holds {listing(foreign)}, which {owner.name!r} did not "
             "write. Nothing was changed. Move that away, or choose another folder."
         )
-    return {*taken, *(name for name, writer in owners.items() if owner.wrote(writer))}
+    return {*taken, *(name for name, writer in owners.items() if owner.wrote(writer) and not adds)}
 
 
 class _Folder:
@@ -118,10 +118,10 @@ class _Folder:
             shutil.rmtree(leftover, ignore_errors=True)
         sync_folder(self.path)
 
-    def publish(self, owner: Owner) -> None:
+    def publish(self, owner: Owner, adds: bool) -> None:
         owners, fresh = self.owners(), sorted(path.name for path in self.new.iterdir())
         taken = [name for name in fresh if os.path.lexists(self.path / name)]
-        previous = _replaced(owner, owners, taken, self.path)
+        previous = _replaced(owner, owners, taken, self.path, adds)
         sync_folder(self.new)
         self.write_owners(owners | dict.fromkeys(fresh, str(owner)))
         try:
@@ -143,7 +143,7 @@ class _Folder:
         sync_folder(self.state)
 
 
-def _upload(drafts: Path, url: str, cloud: Cloud, owner: Owner) -> None:
+def _upload(drafts: Path, url: str, cloud: Cloud, owner: Owner, adds: bool) -> None:
     def read(name: str) -> bytes:
         return (
             read_bytes(f"{url}/{name}", cloud.options) if cloud.is_file(f"{url}/{name}") else b"{}"
@@ -158,7 +158,7 @@ def _upload(drafts: Path, url: str, cloud: Cloud, owner: Owner) -> None:
     taken = [name for name in fresh if cloud.is_file(f"{url}/{name}")]
     if not owners and cloud.is_file(f"{url}/{MANIFEST}"):
         taken.append(MANIFEST)
-    stale = _replaced(owner, owners, taken, url) - set(fresh)
+    stale = _replaced(owner, owners, taken, url, adds) - set(fresh)
     files = {
         name: own
         for name, own in json.loads(read(MANIFEST)).get("files", {}).items()
@@ -180,21 +180,24 @@ def _upload(drafts: Path, url: str, cloud: Cloud, owner: Owner) -> None:
 
 @contextmanager
 def publishing(
-    path: FilePath, owner: Owner, storage_options: StorageOptions = None
+    path: FilePath, owner: Owner, storage_options: StorageOptions = None, *, adds: bool = False
 ) -> Iterator[Path]:
-    """Give a folder to fill. On success its files replace those that `owner` last put in `path`."""
+    """Give a folder to fill. On success its files replace those that `owner` last put in `path`.
+
+    With `adds`, they join those.
+    """
     if is_url(location := as_location(path)):
         cloud = cloud_of(location, storage_options)
         with writing(location), TemporaryDirectory() as drafts:
             yield Path(drafts)
-            _upload(Path(drafts), location.rstrip("/"), cloud, owner)
+            _upload(Path(drafts), location.rstrip("/"), cloud, owner, adds)
     else:
-        with _publishing_here(Path(location), owner) as draft:
+        with _publishing_here(Path(location), owner, adds) as draft:
             yield draft
 
 
 @contextmanager
-def _publishing_here(path: Path, owner: Owner) -> Iterator[Path]:
+def _publishing_here(path: Path, owner: Owner, adds: bool) -> Iterator[Path]:
     from filelock import FileLock
 
     folder, existed = _Folder(path), path.exists()
@@ -212,7 +215,7 @@ def _publishing_here(path: Path, owner: Owner) -> Iterator[Path]:
                     sync(draft)
                     inherit_mode(draft, path / draft.name)
                 folder.new.chmod(shared)
-                folder.publish(owner)
+                folder.publish(owner, adds)
             finally:
                 folder.settle()
     finally:

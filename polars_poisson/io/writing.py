@@ -2,13 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
-from polars_poisson.core.errors import OutputError
+from polars_poisson.core.errors import OutputError, UsageError
 from polars_poisson.io.faults import without_secrets
 from polars_poisson.io.storage import FilePath, StorageOptions, as_location, cloud_of, is_url
 
@@ -57,6 +57,14 @@ def replacing(path: FilePath, storage_options: StorageOptions = None) -> Iterato
     else:
         with _replacing_here(Path(location)) as draft:
             yield draft
+
+
+def check_suffix(path: FilePath, suffixes: Collection[str]) -> str:
+    if (suffix := Path(path).suffix.lower()) not in suffixes:
+        raise UsageError(
+            f"The name of {without_secrets(path)!r} must end in {' or '.join(suffixes)}."
+        )
+    return suffix
 
 
 def written(path: FilePath) -> Path | str:

@@ -37,6 +37,8 @@ Source = Annotated[
 ]
 Folder = Annotated[str | None, _text("Write the outputs here, all together or not at all.", "DIR")]
 Freq = Annotated[str | None, _text("How many identical rows each row stands for.", "COL")]
+Saved = Annotated[str, Argument(metavar="MODEL", help="A model.json.")]
+Unseen = Annotated[str, _text("What a new level gives.", "raise|null|reference")]
 Scheduler = Annotated[
     str | None, _text("Have the workers of this Dask scheduler read the files.", "ADDRESS")
 ]
@@ -145,7 +147,7 @@ def _with_options(group: Command) -> Callable[[Command], Command]:
 
 def _pairs(option: str, items: list[str] | None) -> dict[str, str]:
     if not all("=" in item for item in items or ()):
-        raise UsageError(f"--{option} takes COL=VALUE.")
+        raise UsageError(f"--{option} takes NAME=VALUE.")
     return {name: value for name, _, value in (item.partition("=") for item in items or ())}
 
 
@@ -261,7 +263,7 @@ def xtab(
 @_with_options(_reading)
 def predict(
     reading: dict[str, Any],
-    model: Annotated[str, Argument(metavar="MODEL", help="A model.json.")],
+    model: Saved,
     source: Source,
     out: Annotated[str, _text("A .parquet, .arrow or .csv file.", "FILE")],
     type: Annotated[str, _text("count, rate, link or zero.", "T")] = "count",
@@ -273,7 +275,7 @@ def predict(
         str, _text("Limits for the mean, or for the count.", "mean|count")
     ] = "mean",
     name: Annotated[str, _text("The name of the new column.", "NAME")] = "fitted",
-    unseen: Annotated[str, _text("What a new level gives.", "raise|null")] = "raise",
+    unseen: Unseen = "raise",
 ) -> None:
     """Add a saved model's prediction to every row."""
     from polars_poisson.jobs.commands import predict_command
@@ -283,13 +285,54 @@ def predict(
 
 
 @app.command()
+@_with_options(_reading)
+def evaluate(
+    reading: dict[str, Any],
+    model: Saved,
+    source: Source,
+    by: Annotated[list[str] | None, _text("A row for each level. Repeatable.", "COL")] = None,
+    one_way: Annotated[
+        list[str] | None, _text("Also total by this column, in bands. Repeatable.", "COL")
+    ] = None,
+    min: Annotated[
+        list[str] | None, _text("Fail below this, as in ratio=0.9. Repeatable.", "NAME=X")
+    ] = None,
+    max: Annotated[list[str] | None, _text("Fail above this. Repeatable.", "NAME=X")] = None,
+    unseen: Unseen = "raise",
+    out: Folder = None,
+    report: Annotated[bool, Option("--report", help="Also write report.html.")] = False,
+) -> None:
+    """Check a saved model against the counts that were observed.
+
+    With --out, write evaluate.parquet, calibration.parquet and any one_way.parquet.
+    """
+    from polars_poisson.jobs.evaluating import evaluate_command
+
+    evaluate_command(
+        model,
+        source,
+        reading,
+        by=by or [],
+        one_way=one_way or [],
+        unseen=unseen,
+        limits=(_pairs("min", min), _pairs("max", max)),
+        out=out,
+        report=report,
+    )
+
+
+@app.command()
 def run(
-    job: Annotated[Path, Argument(metavar="JOB.toml", help="The job file.")], out: Folder = None
+    job: Annotated[Path, Argument(metavar="JOB.toml", help="The job file.")],
+    out: Folder = None,
+    set: Annotated[
+        list[str] | None, _text("A value for one of its [parameters]. Repeatable.", "NAME=VALUE")
+    ] = None,
 ) -> None:
     """Run a job file: tables, models, comparisons, scores and a report."""
     from polars_poisson.jobs.running import run_job
 
-    result = run_job(job, out)
+    result = run_job(job, out, parameters=_pairs("set", set))
     for name, model in result.fits.items():
         print(f"[{name}] {model!r}\n")
     print(printable(f"Wrote {len(result.files)} files to {result.out}"))

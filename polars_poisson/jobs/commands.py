@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from polars_poisson.api.fit import as_fit
-from polars_poisson.api.fitting import fit, load
+from polars_poisson.api.fitting import fit
 from polars_poisson.core.errors import DataError, FitError, UsageError
 from polars_poisson.data.first_pass import MEMORY_BUDGET
 from polars_poisson.data.penalty import Penalty
@@ -20,14 +20,14 @@ from polars_poisson.data.sources import collect
 from polars_poisson.data.survey import Survey
 from polars_poisson.inference.covariance.autocorrelated import HAC
 from polars_poisson.io.faults import from_extra
-from polars_poisson.io.faults import reading as reading_errors
 from polars_poisson.io.inputs import open_table
 from polars_poisson.io.publishing import Owner, publishing
-from polars_poisson.io.storage import as_location, is_url, storage_of
+from polars_poisson.io.storage import as_location, is_url
 from polars_poisson.io.table import Frame, left_out_text
-from polars_poisson.io.writing import replacing
+from polars_poisson.io.writing import check_suffix, replacing
+from polars_poisson.jobs.frozen import load_model
 from polars_poisson.jobs.outputs import (
-    check_suffix,
+    SUFFIXES,
     frame_text,
     shrinkage_frames,
     write_frame,
@@ -178,11 +178,9 @@ def xtab_command(
 def predict_command(
     model: str, source: str, options: Options, reading: Options, *, out: str
 ) -> None:
-    suffix, location = check_suffix(out), as_location(model)
+    suffix = check_suffix(out, SUFFIXES)
     _refuse_output_as_input(source, out)
-    with reading_errors(model):
-        is_folder = storage_of(location, None).is_folder(location)
-    loaded = load(f"{location.rstrip('/')}/model.json" if is_folder else location)
+    loaded = load_model(model)
     spec, reading = loaded.model.spec, {**loaded.model.recipe.reading, **reading}
     used = loaded.model.recipe.inputs([*loaded.by, *needed_columns(spec, ("offset", "exposure"))])
     table = open_table(source, used, reading)

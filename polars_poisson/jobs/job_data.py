@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+from polars_poisson.api.fit import Fit
 from polars_poisson.core.columns import column, require_columns
 from polars_poisson.core.errors import DataError
 from polars_poisson.data import rules
@@ -17,6 +18,7 @@ from polars_poisson.data.sql import parse_sql
 from polars_poisson.io.inputs import open_table
 from polars_poisson.io.storage import StorageOptions, is_url
 from polars_poisson.io.table import Frame, Table, left_out_text
+from polars_poisson.jobs import frozen
 from polars_poisson.jobs.job_file import Holdout, Input, Job, Model, Scored
 from polars_poisson.tables.person_time import person_time
 
@@ -33,6 +35,30 @@ class JobData:
     training: Frame
     held_out: Frame | None
     left_out: str
+    singles: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A job with its folder, and the models that it has loaded."""
+
+    job: Job
+    folder: Path
+    storage: StorageOptions
+    loaded: Mapping[str, Fit]
+
+    @property
+    def loaded_columns(self) -> list[str]:
+        """Some may be absent: data to score has no response."""
+        asked = (self.job.models[name] for name in self.loaded)
+        named = [name for model in asked for name in (*model.by, *model.one_way)]
+        return [*named, *(name for fit in self.loaded.values() for name in frozen.inputs_of(fit))]
+
+    def check(self, contract: str | None, rows: pl.LazyFrame) -> None:
+        if contract:
+            from polars_poisson.jobs.contracts import check_contract
+
+            check_contract(located(self.folder, contract), rows, self.storage)
 
 
 def located(folder: Path, name: str) -> Path | str:
@@ -44,7 +70,7 @@ def located(folder: Path, name: str) -> Path | str:
 
 
 def model_columns(model: Model) -> list[str]:
-    return [*model.options().columns(), *model.linearity]
+    return [] if model.load else [*model.options().columns(), *model.linearity, *model.one_way]
 
 
 def _roots(*texts: str | None) -> list[str]:
@@ -75,13 +101,15 @@ def _with_condition(frame: pl.LazyFrame, text: str, name: str) -> pl.LazyFrame:
     return parse_sql(text).added(frame, name, condition=True)
 
 
-def read_input(
-    job: Job, source: Input, folder: Path, storage_options: StorageOptions
-) -> tuple[Table, pl.LazyFrame]:
+def read_input(setting: Setting, source: Input) -> tuple[Table, pl.LazyFrame]:
     """The input as it is stored, and with derived columns and the filter."""
-    used = Recipe(job.columns).inputs([*_used(job), *_roots(source.filter), *job.columns])
-    paths = [located(folder, name) for name in source.path]
-    raw = open_table(paths, used, source.options | {"storage_options": storage_options})
+    job, paths = setting.job, [located(setting.folder, name) for name in source.path]
+    named = [*_used(job), *setting.loaded_columns, *_roots(source.filter), *job.columns]
+    has_contract = source.contract or any(model.contract for model in job.models.values())
+    used = None if has_contract else Recipe(job.columns).inputs(named)
+    options = frozen.spelling_of(setting.loaded) | source.options
+    raw = open_table(paths, used, options | {"storage_options": setting.storage})
+    setting.check(source.contract, raw.frame.lazy())
     frame = raw.frame.lazy()
     for name, text in job.columns.items():
         # Data to score may lack the response, and so what is derived from it.
@@ -92,15 +120,14 @@ def read_input(
     return raw, frame
 
 
-def read_scored_input(
-    job: Job, score: Scored, folder: Path, storage_options: StorageOptions
-) -> pl.LazyFrame:
+def read_scored_input(setting: Setting, score: Scored) -> pl.LazyFrame:
     """A score's own input, which must meet the rules on the columns that it has."""
     assert score.input
-    rows = read_input(job, score.input, folder, storage_options)[1]
+    job, rows = setting.job, read_input(setting, score.input)[1]
     present = set(schema_of(rows))
     _check_rules({n: text for n, text in job.rules.items() if set(_roots(text)) <= present}, rows)
-    needed = model_columns(job.models[score.model])
+    fit = setting.loaded.get(score.model)
+    needed = frozen.inputs_of(fit) if fit else model_columns(job.models[score.model])
     Recipe(job.columns).leading_to(present if "." in needed else needed).check_applies_to_new_rows(
         schema_of(rows)
     )
@@ -131,15 +158,14 @@ def _with_held_out(holdout: Holdout, frame: pl.LazyFrame) -> pl.LazyFrame:
     return frame.with_columns((share < holdout.share).alias(_HELD_OUT))
 
 
-def load(job: Job, folder: Path, storage_options: StorageOptions) -> JobData:
-    raw, everything = read_input(job, job.input, folder, storage_options)
-    left_out = left_out_text(raw.left_out)
+def load(setting: Setting) -> JobData:
+    job, (raw, everything) = setting.job, read_input(setting, setting.job.input)
+    left_out, stored = left_out_text(raw.left_out), schema_of(raw.frame)
+    singles = tuple(name for name, dtype in stored.items() if dtype == pl.Float32)
     schema, used = schema_of(everything), _used(job)
-    names = [
-        name
-        for name in schema
-        if "." in used or name in used or any(m.augment for m in job.models.values())
-    ]
+    needs_all = "." in used or any(model.augment for model in job.models.values())
+    wanted = {*used, *setting.loaded_columns}
+    names = [name for name in schema if needs_all or name in wanted]
     rows: Frame = everything
     # An input that fits the budget is read once, for everything that follows.
     if (
@@ -155,9 +181,9 @@ def load(job: Job, folder: Path, storage_options: StorageOptions) -> JobData:
         rows = collect(person_time(rows, **job.person_time.given()))
         everything = rows.lazy()
     if not job.holdout:
-        return JobData(everything, rows, rows, None, left_out)
+        return JobData(everything, rows, rows, None, left_out, singles)
     marked = like(rows, _with_held_out(job.holdout, rows.lazy()))
     training, held_out = (
         marked.filter(pl.col(_HELD_OUT) == side).drop(_HELD_OUT) for side in (False, True)
     )
-    return JobData(everything, rows, training, held_out, left_out)
+    return JobData(everything, rows, training, held_out, left_out, singles)

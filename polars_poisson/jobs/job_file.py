@@ -3,7 +3,7 @@
 import inspect
 import tomllib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -28,12 +28,14 @@ from polars_poisson.data.survey import Survey
 from polars_poisson.formula.syntax import parse_expression, parse_formula
 from polars_poisson.inference.covariance.autocorrelated import HAC
 from polars_poisson.io.options import MISSING, ReadOptions
+from polars_poisson.jobs.parameters import Parameters, in_sql, in_text, settled
 from polars_poisson.model.options import ModelOptions
+from polars_poisson.model.requests import Unseen
 from polars_poisson.tables import distributions, rates, standardization
 
 VERSION = 1
 MAX_BYTES = 1_000_000
-HOLDOUT_METRICS = ("observed", "expected", "ratio", "mean_deviance", "d2", "gini")
+HOLDOUT_METRICS = ("observed", "expected", "ratio", "mean_deviance", "d2", "gini", "exposure")
 TABLE_KINDS: dict[str, Callable[..., Any]] = {
     "cells": xtab.to_cells,
     "table": xtab.table,
@@ -66,12 +68,16 @@ def _known(name: str, known: Any, what: str) -> None:
         raise ValueError(f"There is no {what} {name!r}. {suggestion(name, known)}")
 
 
-Sql = Annotated[str, _parsed_by(parse_sql)]
+def _filled_in(fill: Callable[[str, Parameters], str]) -> AfterValidator:
+    return AfterValidator(lambda text, info: fill(text, info.context or {}))
+
+
+_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Sql = Annotated[str, _filled_in(in_sql), _parsed_by(parse_sql)]
+Text = Annotated[str, _filled_in(in_text)]
 Terms = Annotated[str, _parsed_by(parse_expression)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$")]
-Names = Annotated[
-    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+Names = Annotated[list[str], _AS_LIST]
 Level = str | bool | int | float
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -97,7 +103,8 @@ class Section(BaseModel):
 
 
 class Input(Section):
-    path: Annotated[Names, Field(min_length=1)]
+    path: Annotated[list[Text], _AS_LIST, Field(min_length=1)]
+    contract: Text | None = None
     filter: Sql | None = None
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
@@ -106,7 +113,7 @@ class Input(Section):
     text: Names = []
     date_format: str | None = None
     case: Literal["keep", "lower"] | None = None
-    sheet: str | None = None
+    sheet: Text | None = None
     skip_rows: int | None = None
     totals: Literal["keep", "drop"] | None = None
 
@@ -125,7 +132,7 @@ class Holdout(Section):
     share: Share | None = None
     key: str | None = None
     seed: Annotated[int, Field(ge=0)] = 0
-    unseen: Literal["raise", "null"] = "raise"
+    unseen: Unseen = "raise"
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -172,7 +179,7 @@ class Table(Section):
     factor: str | None = None
     freq: str | None = None
     name: str | None = None
-    standard: str | None = None
+    standard: Text | None = None
     survey: SurveySection | None = None
     reference: Level | None = None
     complete: bool = True
@@ -212,6 +219,12 @@ class Range(Section):
     min: float = -float("inf")
     max: float = float("inf")
 
+    @model_validator(mode="after")
+    def _can_hold(self) -> Self:
+        if not self.min <= self.max:
+            raise ValueError("No value lies between this min and this max.")
+        return self
+
 
 class PenaltySection(Section):
     strength: float | list[float] | None = None
@@ -226,8 +239,20 @@ class HacSection(Section):
     lags: int | None = None
 
 
+# The keys that go with `load`.
+_OF_LOADED = (
+    *("load", "unseen", "by", "conf_level", "exponentiate", "dist", "per", "contract"),
+    *("relativities", "one_way", "thresholds"),
+)
+
+
 class Model(Section):
-    formula: Annotated[str, _parsed_by(parse_formula)]
+    """One to fit, or one to `load`. For the second, `by` breaks its evaluation down."""
+
+    formula: Annotated[str, _parsed_by(parse_formula)] = ""
+    load: Text | None = None
+    unseen: Unseen = "raise"
+    contract: Text | None = None
     exposure: str | None = None
     weights: str | None = None
     freq: str | None = None
@@ -246,9 +271,10 @@ class Model(Section):
     dist: Literal["z", "t"] | None = None
     per: Positive = 1
     anova: Literal[1, 2, 3] | None = None
-    relativities: bool = False
+    relativities: bool | Literal["xlsx"] = False
     augment: bool = False
     linearity: Names = []
+    one_way: Names = []
     thresholds: dict[str, Range] = {}
 
     def options(self) -> ModelOptions:
@@ -260,8 +286,19 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        self.options()
-        numbers = [name for name in GLANCE if name not in ("family", "vcov", "message")]
+        if bool(self.formula) == bool(self.load):
+            raise ValueError("Give either `formula` or `load`.")
+        if self.load:
+            for key in self.model_fields_set:
+                _known(key, _OF_LOADED, "key, for a model that is loaded,")
+            numbers = ["n_dropped"]
+        else:
+            if "unseen" in self.model_fields_set:
+                raise ValueError("For a model that is fitted, `unseen` belongs in [holdout].")
+            if self.by and self.one_way:
+                raise ValueError("`one_way` describes one model, and `by` fits several.")
+            self.options()
+            numbers = [name for name in GLANCE if name not in ("family", "vcov", "message")]
         for name in self.thresholds:
             _known(name, [*numbers, *HOLDOUT_METRICS], "statistic")
         return self
@@ -277,7 +314,7 @@ class Scored(Section):
 
     model: str
     input: Input | None = None
-    unseen: Literal["raise", "null"] = "raise"
+    unseen: Unseen = "raise"
 
 
 class Score(Scored):
@@ -296,8 +333,9 @@ class Excess(Scored):
 
 class Job(Section):
     version: Literal[1] = 1
-    title: str | None = None
-    out: str | None = None
+    parameters: dict[str, Any] = {}
+    title: Text | None = None
+    out: Text | None = None
     report: bool = False
     memory_budget: Annotated[int, Field(ge=0)] = MEMORY_BUDGET
     input: Input
@@ -326,17 +364,21 @@ class Job(Section):
             *(s.model for s in (*self.scores.values(), *self.excess.values())),
         ):
             _known(name, self.models, "model")
+        for name, own in self.comparisons.items():
+            if any(self.models[model].load for model in own.models):
+                raise ValueError(f"The comparison {name!r} needs models that the job fits.")
         for name, model in self.models.items():
             if self.holdout and model.survey:
                 raise ValueError(f"A [holdout] would drop PSUs from the design of model {name!r}.")
-            if self.holdout is None and (needing := set(model.thresholds) & set(HOLDOUT_METRICS)):
+            needing = set(model.thresholds) & set(HOLDOUT_METRICS)
+            if needing and not (self.holdout or model.load):
                 raise ValueError(
                     f"The threshold on {min(needing)!r} of model {name!r} needs a [holdout]."
                 )
         return self
 
 
-def read_job(path: Path) -> Job:
+def read_job(path: Path, given: Mapping[str, object]) -> Job:
     """Raise `UsageError` with every fault that the file has."""
     name = repr(str(path))
     try:
@@ -349,8 +391,9 @@ def read_job(path: Path) -> Job:
         raise UsageError(
             f"{name} is a version {version} job, from a newer release. Upgrade polars_poisson."
         )
+    values = settled(content.get("parameters", {}), given)
     try:
-        return Job.model_validate(content)
+        return Job.model_validate(content | {"parameters": values}, context=values)
     except ValidationError as error:
         faults = (
             (

@@ -1,6 +1,6 @@
 """Writing frames: Parquet with its provenance, and text that stays text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -8,12 +8,13 @@ from pathlib import Path
 import polars as pl
 
 from polars_poisson.api.fit import Fit
-from polars_poisson.core.columns import column
-from polars_poisson.core.errors import DataError, UsageError, warn
-from polars_poisson.core.levels import is_text
+from polars_poisson.core.errors import DataError, warn
+from polars_poisson.core.levels import labels
 from polars_poisson.io.faults import reading, without_secrets
 from polars_poisson.io.inputs import Data
+from polars_poisson.io.spreadsheets import inert
 from polars_poisson.io.table import Frame
+from polars_poisson.model.one_way import one_way
 from polars_poisson.model.queries import NullCount
 from polars_poisson.model.requests import Prediction
 from polars_poisson.model.rows import predicted
@@ -23,22 +24,6 @@ from polars_poisson.model.summary import Summary, cells
 _MOST_ROWS = 60
 _PROBE_BYTES = 2**20
 SUFFIXES = (".parquet", ".arrow", ".ipc", ".feather", ".csv", ".tsv")
-
-
-def check_suffix(path: str) -> str:
-    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
-        raise UsageError(
-            f"The name of {without_secrets(path)!r} must end in one of {', '.join(SUFFIXES)}."
-        )
-    return suffix
-
-
-def _inert(text: pl.Expr) -> pl.Expr:
-    """A spreadsheet would run text that starts like a formula, unless a quote comes first."""
-    risky = (
-        text.str.contains(r"^\s*[=+\-@]|^[\t\r]") & text.cast(pl.Float64, strict=False).is_null()
-    )
-    return pl.when(risky).then("'" + text).otherwise(text)
 
 
 @contextmanager
@@ -68,18 +53,7 @@ def write_frame(
                 path, metadata={f"polars_poisson.{key}": value for key, value in facts.items()}
             )
         elif suffix in (".csv", ".tsv"):
-            schema = query.collect_schema()
-            names = (
-                pl.DataFrame({"name": schema.names()}).select(_inert(pl.col("name"))).to_series()
-            )
-            values = (
-                _inert(column(n).cast(pl.String)) if is_text(dtype) else column(n)
-                for n, dtype in schema.items()
-            )
-            safe = query.select(
-                value.alias(name) for value, name in zip(values, names, strict=True)
-            )
-            safe.sink_csv(path, separator="," if suffix == ".csv" else "\t")
+            inert(query).sink_csv(path, separator="," if suffix == ".csv" else "\t")
         else:
             query.sink_ipc(path)
 
@@ -90,6 +64,17 @@ def shrinkage_frames(fit: Fit) -> dict[str, pl.DataFrame]:
     verbs = [fit.smooths] * spec.formula.has_smooths + [fit.path] * bool(spec.penalty)
     verbs += [fit.variances, fit.random_effects] * spec.formula.has_random
     return {verb.__name__: verb() for verb in verbs}
+
+
+def one_ways(fit: Fit, rows: Data, names: Sequence[str], unseen: str) -> pl.DataFrame:
+    """The tables behind one-way charts, one below another."""
+    tables = [one_way(Scorer(fit.model), rows, name, 10, unseen) for name in names]
+    return pl.concat(
+        table[:, 1:].select(
+            pl.lit(name).alias("variable"), pl.lit(labels(table[:, 0])).alias("level"), pl.all()
+        )
+        for name, table in zip(names, tables, strict=True)
+    )
 
 
 def write_scores(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -14,7 +15,7 @@ from polars_poisson.core.columns import output, with_keys
 from polars_poisson.core.errors import DataError, FitError, check_conf_level, listing, warn
 from polars_poisson.core.parallel import merge, single_threaded_blas
 from polars_poisson.data.dataset import Keyed
-from polars_poisson.data.encoder import resident
+from polars_poisson.data.encoder import encode_known, with_curves
 from polars_poisson.data.keyed_sums import KeyedSums, distinct, summed_by
 from polars_poisson.data.keys import Runs, find_groups
 from polars_poisson.data.reader import Reader
@@ -25,6 +26,7 @@ from polars_poisson.inference.covariance.keyed_scores import of_batch
 from polars_poisson.inference.covariance.leverage import Leverage, RandomShare
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.io.inputs import Data
+from polars_poisson.model.breakdown import Breakdown, Keys
 from polars_poisson.model.groups import Fitted
 from polars_poisson.model.model import Model
 from polars_poisson.model.queries import Scoring
@@ -90,9 +92,9 @@ def _gradients(
     batch = Reader(estimates.spec, frame.schema, request.roles(estimates.spec))(frame).batch
     assert batch is not None
     solution, (ids, found) = estimates.solution, distinct(keys)
-    rows, layout = resident(estimates.encoding, [batch]), solution.count.design.layout
-    (block,) = rows.blocks
-    rows = Resident([replace(block, codes=(*block.codes, ids))], rows.finish)
+    (block, *_), layout = encode_known(estimates.encoding, batch), solution.count.design.layout
+    keyed = replace(block, codes=(*block.codes, ids))
+    rows = Resident([keyed], partial(with_curves, estimates.encoding))
     by_column = of_batch(
         replace(solution, family=cast(Family, _Gradient(solution.family))), Keyed(rows, found)
     )
@@ -239,27 +241,28 @@ def _one_key(rows: int) -> pl.DataFrame:
 
 @single_threaded_blas()
 def excess(
-    scorer: Scorer, data: Data, by: Sequence[str], conf_levels: Sequence[float], unseen: str
+    scorer: Scorer, data: Data, by: Keys, conf_levels: Sequence[float], unseen: str
 ) -> list[pl.DataFrame]:
     """A table for each level, from one pass."""
     for conf_level in conf_levels:
         check_conf_level(conf_level)
-    model, names = scorer.model, list(dict.fromkeys([*scorer.keys, *by]))
+    model, breakdown = scorer.model, Breakdown.of(by, scorer.keys)
+    names, units = breakdown.names, Breakdown.of(by).columns
     if any(own.covariance.vcov.is_design for _, own in model.fitted):
         raise FitError(
             "A survey's totals need its design. Use rates(survey=), or predict(interval='count')."
         )
     scorer.learn_errors()
     if model.spec.formula.has_random:
-        scorer = Scorer(model := _without_own_effects(model, by))
+        scorer = Scorer(model := _without_own_effects(model, units))
     request = Observation(_NEEDED, check_unseen(unseen))
     scoring = Scoring(scorer, request)
     tally = _Tally(scoring, request, names)
-    for frame in scoring.batches(new_rows(model, data, names, request), names):
+    for frame in scoring.batches(new_rows(model, data, breakdown, request), names):
         tally.add(frame)
     with np.errstate(all="ignore"):
-        keys, totals, uncertainty, thetas = tally.summed(by)
+        keys, totals, uncertainty, thetas = tally.summed(units)
         family = model.spec.family
         tables = [_table(totals, uncertainty, thetas, family, level) for level in conf_levels]
-    _warn_if_fitted_by_construction(model, by, totals.observed.sum())
-    return [with_keys(keys, table) if names else table for table in tables]
+    _warn_if_fitted_by_construction(model, units, totals.observed.sum())
+    return [breakdown.named(with_keys(keys, table)) if names else table for table in tables]

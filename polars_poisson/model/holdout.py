@@ -81,6 +81,7 @@ def evaluate(rows: pl.LazyFrame, keys: Sequence[str]) -> pl.DataFrame:
             d2=np.where(null > _NO_DEVIANCE * observed, 1 - totals["deviance"] / null, np.nan),
             gini=1 - areas / (observed * totals["exposure"]),
             n_dropped=totals["dropped"],
+            exposure=totals["exposure"],
         )
     return with_keys(pl.concat([key for key, _ in groups]), result) if keys else result
 

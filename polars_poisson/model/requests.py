@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 import scipy
@@ -20,9 +20,11 @@ from polars_poisson.families.special import TINY, count_mean
 from polars_poisson.inference.covariance.leverage import is_exact_fit
 from polars_poisson.inference.wald import cutoff
 
+Unseen = Literal["raise", "null", "reference"]
+
 
 def check_unseen(unseen: str) -> str:
-    check_choice("unseen", unseen, ("raise", "null"))
+    check_choice("unseen", unseen, get_args(Unseen))
     return unseen
 
 

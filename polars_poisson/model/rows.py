@@ -4,15 +4,18 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from polars_poisson.core.arithmetic import with_computed
 from polars_poisson.core.columns import require_columns
 from polars_poisson.core.errors import warn
 from polars_poisson.data.reader import EVERY_ROLE, FITTED_ROLES, needed_columns
 from polars_poisson.data.recipe import Recipe
 from polars_poisson.data.sources import as_frame, schema_of
 from polars_poisson.data.spec import NO_RATE
+from polars_poisson.io.faults import reading
 from polars_poisson.io.inputs import Data
 from polars_poisson.io.table import Frame
 from polars_poisson.model import holdout
+from polars_poisson.model.breakdown import Breakdown, Keys
 from polars_poisson.model.model import Model
 from polars_poisson.model.queries import NullCount, Scoring, after
 from polars_poisson.model.requests import Augmentation, Observation, Prediction, check_unseen
@@ -70,39 +73,49 @@ def augmented(scorer: Scorer, data: Data | None, prefix: str, unseen: str) -> Fr
     return result if isinstance(result, pl.DataFrame) else after(prepare, result)
 
 
-def new_rows(
-    model: Model, data: Data | None, keep: Sequence[str], request: Observation
-) -> pl.LazyFrame:
-    """With the model's own columns made, so that those can be kept too."""
-    frame, recipe = _rows(model, data, "This diagnostic", keep)
-    wanted, rows = [*keep, *needed_columns(model.spec, request.roles(model.spec))], frame.lazy()
-    require_columns(recipe.inputs(keep, schema_of(rows)), schema_of(rows))
-    return recipe.leading_to(wanted, schema_of(rows)).applied(rows)
+def new_rows(model: Model, data: Data | None, by: Breakdown, request: Observation) -> pl.LazyFrame:
+    """With the model's own columns made, so that those can be keys too."""
+    frame, recipe = _rows(model, data, "This diagnostic", by.columns)
+    wanted = [*by.columns, *needed_columns(model.spec, request.roles(model.spec))]
+    rows, schema = frame.lazy(), schema_of(frame)
+    require_columns(recipe.inputs(by.columns, schema), schema)
+    with reading():
+        return with_computed(recipe.leading_to(wanted, schema).applied(rows), by.computed)
 
 
 def scored(
-    scorer: Scorer, data: Data | None, names: Sequence[str], keep: Sequence[str], unseen: str
+    scorer: Scorer, data: Data | None, names: Sequence[str], by: Keys, unseen: str
 ) -> pl.LazyFrame:
-    """Every row, as `keep` and the named parts of `Observation`."""
-    model, keep = scorer.model, list(dict.fromkeys([*scorer.keys, *keep]))
+    """Every row, as the keys of its `Breakdown` and the named parts of `Observation`."""
+    model, keys = scorer.model, Breakdown.of(by, scorer.keys)
     request = Observation(("y", *names), None if data is None else check_unseen(unseen))
-    rows = new_rows(model, data, keep, request)
+    rows = new_rows(model, data, keys, request)
     if data is None and model.origin:
         model.origin.passes.verify()
     marked = [holdout.own(name).meta.output_name() for name in request.names]
-    return Scoring(scorer, request).added_to(rows, keep=keep, names=marked).lazy()
+    return Scoring(scorer, request).added_to(rows, keep=keys.names, names=marked).lazy()
 
 
 def observed(
     scorer: Scorer,
     data: Data | None,
     names: Sequence[str],
-    keep: Sequence[str] = (),
+    keep: Keys = (),
     unseen: str = "raise",
 ) -> pl.LazyFrame:
     """The rows that one model can score."""
     scorer.model.require_single()
     return scored(scorer, data, names, keep, unseen).filter(holdout.own("y").is_not_null())
+
+
+def evaluated(scorer: Scorer, data: Data, by: Keys, unseen: str) -> pl.DataFrame:
+    keys = Breakdown.of(by, scorer.keys)
+    rows = scored(scorer, data, holdout.NEEDED, by, unseen)
+    result = keys.named(holdout.evaluate(rows, keys.names))
+    if scorer.spec.has_rate:
+        return result
+    warn(f"gini and exposure are null. {NO_RATE}")
+    return result.with_columns(gini=pl.lit(None, pl.Float64), exposure=pl.lit(None, pl.Float64))
 
 
 def calibration(scorer: Scorer, data: Data, bins: int, unseen: str) -> pl.DataFrame:

@@ -177,6 +177,17 @@ class _Rows:
         )
         return _Judged(linear, is_open, has_no_estimate)
 
+    def _with_references(self, block: Block, at: Array | None) -> Block:
+        """A new level has the first code already. In a stack, a group's own first may be later."""
+        if at is None:
+            return block
+        seen = (totals.exposure > 0 for totals in self.estimates.level_totals)
+        codes = (
+            np.where(has[at, own], own, has.argmax(axis=1)[at])
+            for own, has in zip(block.codes, seen, strict=True)
+        )
+        return replace(block, codes=tuple(codes))
+
     def _rows_at_once(self, request: Request) -> int:
         width = len(self.estimates.names)
         if self.estimates.groups:
@@ -197,6 +208,8 @@ class _Rows:
         at = members if self.estimates.groups else None
         at = at if at is None or kept is None else at[kept]
         block, unseen, report = encode_known(self.estimates.encoding, batch, at)
+        if request.unseen == "reference":
+            block, unseen, report = self._with_references(block, at), None, Failures()
         positions = frame[POSITION].to_numpy() if POSITION in frame else None
         positions = positions if positions is None or kept is None else positions[kept]
         values = np.empty((len(request.names), len(block)))

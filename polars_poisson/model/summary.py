@@ -60,10 +60,11 @@ def p_value(value: float | None) -> str:
 
 def cells(frame: pl.DataFrame) -> list[list[str]]:
     """A frame's values as people read them. A null number is blank, and a null label says so."""
+    numeric = {name for name, dtype in frame.schema.items() if dtype.is_numeric()}
 
     def cell(name: str, value: Any) -> str:
         if value is None:
-            return "" if frame[name].dtype.is_numeric() or name == "message" else "null"
+            return "" if name in numeric or name == "message" else "null"
         if not isinstance(value, float):
             return str(value)[:400]
         return (

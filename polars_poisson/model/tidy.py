@@ -76,7 +76,8 @@ def _with_references(estimates: Estimates) -> tuple[list[Name], Array, Array]:
 
     A group that lacks the shared reference has the first level that it does have in its place.
     """
-    encoding, names, columns, status = estimates.encoding, [], [], []
+    encoding, names, columns, status = estimates.encoding, list[Name](), [], []
+    order: list[int] = []
     for column, (part, name) in enumerate(estimates.names):
         term = encoding.parts[part].terms[name.term] if name.term >= 0 else ()
         own = estimates.status[..., column]
@@ -84,16 +85,19 @@ def _with_references(estimates: Estimates) -> tuple[list[Name], Array, Array]:
         if is_main and encoding.codings[part][name.term] != ("full",):
             first = (estimates.level_totals[encoding.slots[term[0]]].exposure > 0).argmax(axis=-1)
             if name.level == item.labels[1]:
-                level, place = item.labels[0], 0
+                level, place, start = item.labels[0], 0, len(names)
+                order += (start + item.shown_order).tolist()
                 names.append((part, name._replace(name=f"{name.variable}[{level}]", level=level)))
                 columns.append(column)
                 status.append(np.where(first == 0, Status.REFERENCE, Status.ABSENT))
             place += 1
             own = np.where(first == place, Status.REFERENCE, own)
+        else:
+            order.append(len(names))
         names.append((part, name))
         columns.append(column)
         status.append(own)
-    return names, np.array(columns), np.stack(status, axis=-1)
+    return [names[k] for k in order], np.array(columns)[order], np.stack(status, -1)[..., order]
 
 
 def _tidy(estimates: Estimates, data: FitData | None, options: TidyOptions) -> pl.DataFrame:
@@ -138,7 +142,8 @@ def tidy(model: Model, options: TidyOptions) -> pl.DataFrame:
 
 def _glance(estimates: Estimates) -> dict[str, PerGroup]:
     covariance = estimates.covariance
-    return estimates.reported._asdict() | {
+    found = {name: own for name, own in estimates.reported._asdict().items() if name in GLANCE}
+    return found | {
         "converged": estimates.statistics.converged != 0,
         "family": estimates.spec.family.name,
         "vcov": covariance.vcov.label,
@@ -189,7 +194,7 @@ def absorbed_effects(estimates: Estimates) -> pl.DataFrame:
                 exposure=totals.exposure * (1 if estimates.spec.has_rate else np.nan),
                 events=totals.events,
                 status=pl.Series(["separated", "ok"]).gather((totals.events > 0).astype(int)),
-            )
+            )[item.shown_order]
         )
         constant = 0.0
     return pl.concat(frames)

@@ -1,8 +1,8 @@
-"""Charts and the HTML page."""
+"""Charts, tables for papers, and the HTML page."""
 
 from importlib.util import find_spec
 
 from polars_poisson.core.errors import UsageError
 
-if not all(map(find_spec, ("altair", "jinja2", "vl_convert"))):
-    raise UsageError("Charts and reports need the package's extra `report`.")
+if not all(map(find_spec, ("altair", "docx", "great_tables", "jinja2", "vl_convert"))):
+    raise UsageError("Charts, reports and tables of models need the package's extra `report`.")

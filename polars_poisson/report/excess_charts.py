@@ -1,5 +1,7 @@
 """Observed against expected totals: by unit as a funnel, and over time."""
 
+from collections.abc import Mapping
+
 import altair as alt
 import polars as pl
 
@@ -9,14 +11,14 @@ from polars_poisson.report.theme import (
     GREY,
     SKY,
     WIDTH,
+    along,
     chart,
-    drawable,
     guide,
     layers,
     series,
 )
 
-_MOST_POINTS, _MOST_LABELS = 2_000, 8
+MOST_POINTS, _MOST_LABELS = 2_000, 8
 _KINDS = ["Within the limits", "Outside"]
 
 
@@ -26,14 +28,15 @@ def _marked(table: pl.DataFrame) -> pl.DataFrame:
     return table.with_columns(series=kind).drop_nulls("expected")
 
 
-def funnel(inner: pl.DataFrame, outer: pl.DataFrame, keys: int) -> alt.LayerChart:
-    """From tables of `excess` at 95% and at 99.8%, whose first columns are the keys."""
+def funnel(tables: Mapping[float, pl.DataFrame], keys: int) -> alt.LayerChart:
+    """From tables of `excess` by rising `conf_level`, whose first columns are the keys."""
+    inner = tables[min(tables)]
     names = pl.DataFrame(
         [labels(key).fill_null("null").alias(str(k)) for k, key in enumerate(inner[:, :keys])]
     )
     limits = {
         f"{side}{k}": table[f"expected_{side}"] / table["expected"]
-        for k, table in enumerate((inner, outer))
+        for k, table in enumerate(tables.values())
         for side in ("low", "high")
     }
     rows = _marked(
@@ -41,7 +44,7 @@ def funnel(inner: pl.DataFrame, outer: pl.DataFrame, keys: int) -> alt.LayerChar
             label=names.select(pl.concat_str(pl.all(), separator=", ")).to_series(), **limits
         )
     )
-    rows, count = rows.sort("p_value", nulls_last=True).head(_MOST_POINTS), rows.height
+    rows, count = rows.sort("p_value", nulls_last=True).head(MOST_POINTS), rows.height
     x, title = alt.X("expected:Q", title="Expected events"), "Observed over expected"
     base = chart(
         rows.sort("expected").select("expected", "ratio", "series", *limits),
@@ -52,7 +55,7 @@ def funnel(inner: pl.DataFrame, outer: pl.DataFrame, keys: int) -> alt.LayerChar
         base.mark_area(color=SKY, opacity=0.22).encode(
             y=alt.Y(f"low{k}:Q", title=title), y2=f"high{k}:Q"
         )
-        for k in (1, 0)
+        for k in reversed(range(len(tables)))
     ]
     dots = base.mark_circle(size=40, opacity=1).encode(
         y=alt.Y("ratio:Q", title=title), color=series(_KINDS)
@@ -65,9 +68,8 @@ def funnel(inner: pl.DataFrame, outer: pl.DataFrame, keys: int) -> alt.LayerChar
     text = named.mark_text(align="left", dx=6, limit=120).encode(
         x=x, y=alt.Y("ratio:Q", title=title), text="label:N"
     )
-    subtitle = "Limits at 95% and 99.8%" + f"; the {rows.height:,} most unusual of {count:,}" * (
-        count > rows.height
-    )
+    subtitle = "Limits at " + " and ".join(f"{100 * level:g}%" for level in tables)
+    subtitle += f"; the {rows.height:,} most unusual of {count:,}" * (count > rows.height)
     return layers(
         f"Funnel plot by {', '.join(inner.columns[:keys])}",
         *bands,
@@ -81,31 +83,12 @@ def funnel(inner: pl.DataFrame, outer: pl.DataFrame, keys: int) -> alt.LayerChar
 def over_time(table: pl.DataFrame, conf_level: float) -> alt.LayerChart:
     """From a table of `excess` whose first column is the time."""
     time, title = table[:, 0], "Events"
-    if table.height > _MOST_POINTS:
+    if table.height > MOST_POINTS:
         raise FitError(
-            f"There are {table.height:,} times, and a chart takes {_MOST_POINTS:,}. Round them, or "
+            f"There are {table.height:,} times, and a chart takes {MOST_POINTS:,}. Round them, or "
             "filter."
         )
-    x = alt.X("x:N", title=drawable(time.name), sort=None)
-    if time.dtype.is_numeric():
-        x, time = (
-            alt.X(
-                "x:Q",
-                title=drawable(time.name),
-                scale=alt.Scale(zero=False, nice=False),
-                axis=alt.Axis(format="~f"),
-            ),
-            time.cast(pl.Float64),
-        )
-    elif time.dtype in (pl.Date, pl.Datetime):
-        x = alt.X("x:T", title=drawable(time.name), scale=alt.Scale(type="utc"))
-        time = (
-            time.cast(pl.Datetime("ms")).dt.epoch("ms")
-            if time.dtype == pl.Date
-            else time.dt.replace_time_zone(None).dt.epoch("ms")
-        )
-    else:
-        time = labels(time)
+    time, x = along(time)
     rows = _marked(table[:, 1:].with_columns(x=time)).drop_nulls("x")
     base = chart(
         rows.select("x", "observed", "expected", "expected_low", "expected_high", "series"),

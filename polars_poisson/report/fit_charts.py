@@ -1,7 +1,6 @@
-"""Charts of a fit, each drawn from a small summary frame."""
+"""Charts that check a fit, each drawn from a small summary frame."""
 
 import altair as alt
-import numpy as np
 import polars as pl
 
 from polars_poisson.core.errors import FitError
@@ -12,6 +11,7 @@ from polars_poisson.report.theme import (
     MOST_LEVELS,
     SKY,
     VERMILION,
+    WIDTH,
     chart,
     count_axis,
     drawable,
@@ -21,80 +21,10 @@ from polars_poisson.report.theme import (
     series,
 )
 
-_BINS, _MOST_RANKS = 30, 200
+_BINS = 30
 _RESIDUAL_TITLES = dict(
     zip(RESIDUALS, ("Quantile residual", "Pearson residual", "Deviance residual"), strict=True)
 )
-
-
-def _intervals(
-    rows: pl.DataFrame, title: str, x: str, y: str, scale: alt.Scale, *more: alt.Chart
-) -> alt.LayerChart:
-    """A dot and a line for each row of `label`, `value`, `conf_low` and `conf_high`."""
-    shown, subtitle = first_levels(rows.select("label", "value", "conf_low", "conf_high"))
-    base = chart(shown, height=max(60, 20 * shown.height)).encode(
-        y=alt.Y("label:N", title=drawable(y), sort=None, axis=alt.Axis(labelLimit=260))
-    )
-    dots = base.mark_point(filled=True, size=55, opacity=1, color=BLUE).encode(
-        x=alt.X("value:Q", title=x, scale=scale)
-    )
-    lines = base.mark_rule(color=BLUE, strokeWidth=2).encode(
-        x=alt.X("conf_low:Q", title=x), x2="conf_high:Q"
-    )
-    return layers(title, dots, lines, *more, subtitle=subtitle)
-
-
-def forest_rows(ratios: pl.DataFrame) -> pl.DataFrame:
-    """The rows of an exponentiated `tidy` that a log axis can show."""
-    if "component" in ratios:
-        ratios = ratios.filter(component="count")
-    drawable = pl.col("estimate", "conf_low", "conf_high").is_between(1e-100, 1e100).fill_null(True)
-    return ratios.filter(pl.all_horizontal(drawable), pl.col("term") != "(Intercept)", status="ok")
-
-
-def forest(ratios: pl.DataFrame) -> alt.LayerChart:
-    rows = forest_rows(ratios).rename({"term": "label", "estimate": "value"})
-    if rows.is_empty():
-        raise FitError("The model has no coefficients to draw beside its intercept.")
-    scale = alt.Scale(type="log", nice=False, padding=12)
-    return _intervals(
-        rows, "Rate ratios", "Rate ratio with 95% limits (log scale)", "Term", scale, guide(x=1)
-    )
-
-
-def rates(adjusted: pl.DataFrame, per: float) -> alt.LayerChart:
-    factor = adjusted.columns[0]
-    rows = adjusted[:, 1:].with_columns(label=adjusted[factor], value="rate")
-    unit = "" if per == 1 else f" per {per:,g}"
-    return _intervals(
-        rows,
-        f"Adjusted rates by {factor}",
-        f"Rate{unit} with 95% limits",
-        factor,
-        alt.Scale(zero=True),
-    )
-
-
-def caterpillar(effects: pl.DataFrame) -> alt.LayerChart:
-    """One factor's rows of `random_effects`, from low to high."""
-    factor, count = effects["factor"][0], effects.height
-    rows = effects.sort("estimate").with_columns(pl.col("estimate", "conf_low", "conf_high").exp())
-    title, axis = f"Random effects of {factor}", "Rate ratio with 95% limits (log scale)"
-    scale = alt.Scale(type="log", nice=False, padding=12)
-    if count <= MOST_LEVELS:
-        rows = rows.rename({"level": "label", "estimate": "value"}).reverse()
-        return _intervals(rows, title, axis, factor, scale, guide(x=1))
-    ranks = np.unique(np.linspace(0, count - 1, _MOST_RANKS).round().astype(int))
-    base = chart(rows[ranks, ["estimate", "conf_low", "conf_high"]].with_columns(rank=ranks + 1))
-    base = base.encode(x=alt.X("rank:Q", title="Rank", scale=alt.Scale(nice=False)))
-    lines = base.mark_rule(color=SKY).encode(
-        y=alt.Y("conf_low:Q", title=axis, scale=scale), y2="conf_high:Q"
-    )
-    dots = base.mark_circle(size=12, color=BLUE, opacity=1).encode(
-        y=alt.Y("estimate:Q", title=axis)
-    )
-    subtitle = f"{len(ranks)} of {count:,} levels, evenly spaced by rank" * (len(ranks) < count)
-    return layers(title, lines, dots, guide(y=1), subtitle=subtitle)
 
 
 def path(rows: pl.DataFrame) -> alt.LayerChart:
@@ -250,3 +180,43 @@ def rootogram(counts: pl.DataFrame) -> alt.LayerChart:
     ).encode(x=count_axis("Count"), y=alt.Y("top:Q", title=title))
     hint = "Observed bars hang from the model's line; those below 0 are under-predicted"
     return layers("Rootogram", bars, line, guide(y=0), subtitle=hint)
+
+
+def one_way(totals: pl.DataFrame, name: str) -> alt.LayerChart:
+    """From a table of `evaluate` whose first column holds the levels or bands."""
+    rows = totals[:, 1:].with_columns(x=labels(totals[:, 0]).fill_null("null"))
+    largest = rows.filter(pl.col("exposure").rank("ordinal", descending=True) <= MOST_LEVELS)
+    subtitle = "Bars show the exposure"
+    subtitle += f"; the {MOST_LEVELS} largest of {rows.height:,}" * (rows.height > MOST_LEVELS)
+    order, width = [drawable(own) for own in largest["x"]], max(WIDTH, 12 * largest.height)
+    axis = alt.Axis(labelAngle=-45 if sum(map(len, order)) > 50 else 0, labelLimit=120)
+    x = alt.X("x:N", title=drawable(name), scale=alt.Scale(domain=order), axis=axis)
+    height = alt.Scale(domain=[0, 3 * largest["exposure"].to_numpy().max()])
+    bars = (
+        chart(largest.select("x", "exposure"), width=width)
+        .mark_bar(color="#dddddd")
+        .encode(
+            x=x,
+            y=alt.Y(
+                "exposure:Q",
+                title="Exposure",
+                scale=height,
+                axis=alt.Axis(orient="right", grid=False),
+            ),
+        )
+    )
+
+    def rates(events: str, kind: str) -> alt.Chart:
+        own = largest.select("x", rate=pl.col(events) / pl.col("exposure"), series=pl.lit(kind))
+        y = alt.Y("rate:Q", title="Rate", axis=alt.Axis(orient="left"))
+        return chart(own, width=width).encode(x=x, y=y, color=series(["Observed", "Model"]))
+
+    both = alt.layer(
+        rates("expected", "Model").mark_line(point=True),
+        rates("observed", "Observed").mark_circle(size=55, opacity=1),
+    )
+    title = f"Observed and predicted by {name}"
+    drawn: alt.LayerChart = layers(title, bars, both, subtitle=subtitle).resolve_scale(
+        y="independent"
+    )
+    return drawn

@@ -11,15 +11,18 @@ from polars_poisson.core.errors import FitError, UsageError, check_choice
 from polars_poisson.data.counting import in_level_order
 from polars_poisson.data.measures import Measure
 from polars_poisson.data.sources import collect
-from polars_poisson.inference import margins, shrunk
+from polars_poisson.inference import shrunk
+from polars_poisson.inference.margins import Comparison
+from polars_poisson.inference.settings import Value, Values
 from polars_poisson.io.inputs import Data
 from polars_poisson.model import diagnostics, rows
 from polars_poisson.model.autocorrelation import autocorrelation
 from polars_poisson.model.excess import excess
 from polars_poisson.model.holdout import own
+from polars_poisson.model.one_way import one_way
 from polars_poisson.model.scoring import Scorer
 from polars_poisson.model.tidy import TidyOptions, tidy
-from polars_poisson.report import excess_charts, fit_charts
+from polars_poisson.report import effect_charts, effects, excess_charts, fit_charts
 
 _MOST_POINTS = 1_500
 
@@ -43,16 +46,23 @@ class FitPlots:
     def _by_mean(self) -> pl.DataFrame:
         return diagnostics.by_mean(self._rows())
 
-    def coefficients(self) -> alt.LayerChart:
-        """A forest plot of the rate ratios."""
-        return fit_charts.forest(tidy(self._model, TidyOptions(exponentiate=True)))
+    def coefficients(self, *, terms: Names = ()) -> alt.LayerChart:
+        """A forest plot of the rate ratios, or of those of some terms. Curves are left out."""
+        ratios = tidy(self._model, TidyOptions(exponentiate=True))
+        shown = effects.forest_rows(self._estimates.encoding, ratios, as_names(terms))
+        if shown.is_empty():
+            raise FitError(
+                "The model has no coefficients to draw beside its intercept. "
+                "For a curve, use plot.rate_ratios."
+            )
+        return effect_charts.forest(shown)
 
     def random_effects(self, factor: str | None = None) -> alt.LayerChart:
         """A caterpillar chart of one random factor, by default the first."""
-        effects = shrunk.random_effects(self._estimates, 0.95)
-        names = effects["factor"].unique(maintain_order=True).to_list()
+        table = shrunk.random_effects(self._estimates, 0.95)
+        names = table["factor"].unique(maintain_order=True).to_list()
         check_choice("factor", factor := factor or names[0], names)
-        return fit_charts.caterpillar(effects.filter(factor=factor))
+        return effect_charts.caterpillar(table.filter(factor=factor))
 
     def path(self) -> alt.LayerChart:
         """The cross-validated deviance at each strength of the penalty."""
@@ -91,15 +101,15 @@ class FitPlots:
         """Each unit's observed over expected events, between limits at 95% and 99.8%."""
         if not (keys := as_names(by)):
             raise UsageError("A funnel needs by=, the column that names each unit.")
-        inner, outer = excess(self._scorer, data, keys, [0.95, 0.998], unseen)
-        return excess_charts.funnel(inner, outer, len(keys))
+        tables = excess(self._scorer, data, keys, levels := [0.95, 0.998], unseen)
+        return excess_charts.funnel(dict(zip(levels, tables, strict=True)), len(keys))
 
     def excess(
-        self, data: Data, time: str, *, conf_level: float = 0.95, unseen: str = "raise"
+        self, data: Data, time: Measure, *, conf_level: float = 0.95, unseen: str = "raise"
     ) -> alt.LayerChart:
         """Observed events at each time, over the expected ones and their limits."""
         return excess_charts.over_time(
-            excess(self._scorer, data, as_names([time]), [conf_level], unseen)[0], conf_level
+            excess(self._scorer, data, [time], [conf_level], unseen)[0], conf_level
         )
 
     def linearity(self, x: str) -> alt.LayerChart:
@@ -120,12 +130,27 @@ class FitPlots:
             diagnostics.rootogram(self._by_mean, self._estimates.solution.family, None)
         )
 
-    def rates(self, factor: str, *, per: float = 1) -> alt.LayerChart:
-        """The adjusted rate of each level, with limits."""
-        self._model.rows_for("adjusted_rates")
-        return fit_charts.rates(
-            margins.adjusted_rates(self._estimates, self._model.dataset, factor, per, 0.95), per
-        )
+    def rates(self, factor: str, *, per: float = 1, at: Values | None = None) -> alt.LayerChart:
+        """The adjusted rate of each level with its limits, or along a number with its band."""
+        return effects.rates(self._model, factor, per, at)
+
+    def rate_ratios(
+        self,
+        factor: str,
+        within: str | None = None,
+        *,
+        at: Values | None = None,
+        versus: Value | None = None,
+    ) -> alt.LayerChart:
+        """The ratios of those rates to that at `versus`, for each level of any `within`."""
+        return effects.ratios(self._model, Comparison(factor, within, at=at, versus=versus))
+
+    def one_way(
+        self, data: Data, x: Measure, *, bins: int = 10, unseen: str = "raise"
+    ) -> alt.LayerChart:
+        """Observed and predicted rates by a factor or a banded number, over bars of exposure."""
+        name = x if isinstance(x, str) else x.meta.output_name()
+        return fit_charts.one_way(one_way(self._scorer, data, x, bins, unseen), name)
 
     def lift(self, data: Data, *, bins: int = 10, unseen: str = "raise") -> alt.LayerChart:
         """Observed and predicted rates on new data, in bins of equal exposure."""

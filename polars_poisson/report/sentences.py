@@ -5,6 +5,10 @@ import polars as pl
 from polars_poisson.inference.estimates import Estimates, Status
 from polars_poisson.model.summary import errors_phrase, number
 
+INTERACTIONS = (
+    "With interactions, "
+    "the ratio of a main effect holds where the other variable is at its reference, or 0."
+)
 _LEVEL = 0.05
 _TESTS = {"lr": "likelihood-ratio", "rao": "score", "wald": "Wald", "f": "F"}
 
@@ -33,12 +37,7 @@ def strongest_effect(estimates: Estimates, ratios: pl.DataFrame) -> list[str]:
         and item.variable.kind in ("factor", "number")
         and all(columns.count(name) == 1 for name in item.variable.columns)
     }
-    found = [
-        (
-            "With interactions, "
-            "the ratio of a main effect holds where the other variable is at its reference, or 0."
-        )
-    ] * bool(inside)
+    found = [INTERACTIONS] * bool(inside)
     clear = ratios.filter(pl.col("variable").is_in(list(plain)), pl.col("p_value") < _LEVEL)
     for row in clear.sort(pl.col("statistic").abs()).tail(1).iter_rows(named=True):
         item, ratio = plain[row["variable"]], number(row["estimate"], 3)
@@ -137,10 +136,22 @@ def adequacy(estimates: Estimates, advice: str | None, goodness: pl.DataFrame | 
     return found
 
 
-def holdout(evaluation: pl.DataFrame) -> list[str]:
+def excess(table: pl.DataFrame, conf_level: float) -> str:
+    observed = pl.col("observed")
+    above, below = table.select(
+        above=(observed > pl.col("expected_high")).sum(),
+        below=(observed < pl.col("expected_low")).sum(),
+    ).row(0)
+    return (
+        f"Of {table.height:,} totals, {above:,} lie above their {100 * conf_level:g}% limits and "
+        f"{below:,} below. Chance alone puts up to {100 * (1 - conf_level):.3g}% outside."
+    )
+
+
+def holdout(evaluation: pl.DataFrame, rows: str) -> list[str]:
     row = evaluation.row(0, named=True)
     text = (
-        f"On the held-out rows there were {number(row['observed'])} events where the model "
+        f"On {rows} there were {number(row['observed'])} events where the model "
         f"expected {number(row['expected'])}."
     )
     if row["d2"] is not None and row["d2"] >= 0:

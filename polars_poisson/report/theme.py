@@ -7,6 +7,7 @@ import altair as alt
 import polars as pl
 
 from polars_poisson.core.errors import printable
+from polars_poisson.core.levels import labels
 
 Chart = alt.Chart | alt.LayerChart | alt.HConcatChart
 
@@ -51,6 +52,18 @@ def guide(**position: float) -> alt.Chart:
     encoding: dict[str, Any] = {axis: alt.datum(value) for axis, value in position.items()}
     drawn: alt.Chart = line.encode(**encoding)
     return drawn
+
+
+def along(values: pl.Series) -> tuple[pl.Series, alt.X]:
+    """Numbers, times or labels as the field `x`, and its axis."""
+    title, values = drawable(values.name), values.alias("x")
+    if values.dtype.is_numeric():
+        scale, axis = alt.Scale(zero=False, nice=False), alt.Axis(format="~r")
+        return values.cast(pl.Float64), alt.X("x:Q", title=title, scale=scale, axis=axis)
+    if values.dtype in (pl.Date, pl.Datetime):
+        local = values if values.dtype == pl.Date else values.dt.replace_time_zone(None)
+        return local.dt.epoch("ms"), alt.X("x:T", title=title, scale=alt.Scale(type="utc"))
+    return labels(values), alt.X("x:N", title=title, sort=None)
 
 
 def count_axis(title: str) -> alt.X:

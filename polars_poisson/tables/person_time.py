@@ -117,6 +117,12 @@ class _Bands:
             pl.Series(f"{name}_low", np.r_[-np.inf, lows]),
         )
 
+    @property
+    def middles(self) -> pl.Series:
+        """An open band has none."""
+        middles = (self.lows + self.lows.shift(-1)) / 2
+        return middles.replace(-np.inf, None).alias(f"{self.name}_mid")
+
 
 @dataclass(frozen=True)
 class _Splitter:
@@ -182,7 +188,7 @@ class _Splitter:
         bands = (
             own.gather(at)
             for b, at in zip(self.bands, places, strict=True)
-            for own in (b.labels, b.lows)
+            for own in (b.labels, b.lows, b.middles)
         )
         return pl.DataFrame(
             [*(cells[name] for name in self.by), *bands, cells["events"], cells["time"]]
@@ -224,8 +230,9 @@ def person_time(
 ) -> Frame:
     """Split follow-up on one or more time scales, and sum events and time by band.
 
-    Gives `by`, each scale's band and its lower end, `events` and `time`. Time outside the breaks
-    goes to open bands at either end, so totals are kept. A LazyFrame stays lazy.
+    Gives `by`, each scale's band with its lower end and its midpoint, `events` and `time`. Time
+    outside the breaks goes to open bands at either end, so totals are kept; their midpoint is null.
+    A LazyFrame stays lazy.
 
     Parameters
     ----------
@@ -261,7 +268,8 @@ def person_time(
         )
     frame = as_frame(data, [*keys, *measure_columns(entry, exit, event, freq, *origin.values())])
     require_columns(keys, schema := schema_of(frame))
-    added = as_names([*(name + end for name in breaks for end in ("", "_low")), "events", "time"])
+    ends = "", "_low", "_mid"
+    added = as_names([*(name + end for name in breaks for end in ends), "events", "time"])
     refuse_overwrite(keys, added, "Rename it, or the time scale.")
     measures = {"entry": entry, "exit": exit} | {
         f"origin{k}": origin[name] for k, name in enumerate(breaks) if name in origin

@@ -4,6 +4,9 @@ import numpy as np
 import polars as pl
 import pytest
 
+import polars_poisson as pp
+from tests.helpers import same
+
 
 @pytest.fixture(scope="module")
 def policies():
@@ -33,12 +36,86 @@ def test_differences_are_those_of_the_adjusted_rates(policies):
     np.testing.assert_allclose(found["estimate"], rates[1:] - rates[0])
 
 
-def test_the_rating_table_gives_the_models_predictions(policies):
-    fit = policies.poisson.fit("claims ~ area + ns(age, 3) + power", exposure="years")
-    table = fit.relativities()
-    lookup = {(row[0], row[1]): row[2] for row in table["factor", "level", "relativity"].rows()}
-    slope = table.filter(pl.col("unit").is_not_null())["relativity"].item()
-    for row in fit.predict(policies.head(50), type="rate").iter_rows(named=True):
-        rate = table["relativity"][0] * slope ** row["power"]
-        rate *= lookup["area", row["area"]] * lookup["age", str(row["age"])]
-        assert rate == pytest.approx(row["fitted"])
+def numeric_errors(fit, rates):
+    """By the delta method, with differences of `rates` as a function of the coefficients."""
+    estimates, covariance = fit.tidy()["estimate"].to_numpy(), fit.vcov()[:, 1:].to_numpy()
+    steps = 1e-6 * np.eye(len(estimates))
+    gradients = np.array([rates(estimates + own) - rates(estimates - own) for own in steps]) / 2e-6
+    return np.sqrt(np.einsum("ik,ij,jk->k", gradients, covariance, gradients))
+
+
+def test_a_curve_that_another_number_modifies(policies):
+    fit, at = policies.poisson.fit("claims ~ age * power + area", exposure="years"), [20, 45, 70]
+    power, area, years = (policies[name].to_numpy() for name in ("power", "area", "years"))
+
+    def rates(b):
+        rest = b[0] + b[2] * power + b[3] * (area == "b") + b[4] * (area == "c")
+        return np.array(
+            [np.average(np.exp(rest + (b[1] + b[5] * power) * age), weights=years) for age in at]
+        )
+
+    found = fit.adjusted_rates("age", at=at)
+    np.testing.assert_allclose(found["rate"], rates(fit.tidy()["estimate"].to_numpy()))
+    np.testing.assert_allclose(found["std_error"], numeric_errors(fit, rates), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("terms", "options"),
+    [
+        ("ns(age, 3) * power + area * power + I(age^2):years", {"weights": "years"}),
+        ("age * power | area", {}),
+        ("age * power + (1 | area)", {}),
+        ("age + area", {"family": "hurdle_negbin"}),
+        ("age + area", {"family": "zip", "zero": "~ power"}),
+        ("age + area", {"family": "zip", "zero": "~ age"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::polars_poisson.PoissonWarning")
+def test_a_curve_is_its_points_one_by_one(policies, terms, options):
+    rows = policies.with_columns(
+        claims=pl.col("claims") * (pl.row_index() % 4 > 0) * (1 + pl.row_index() % 3)
+    )
+    fit, at = rows.poisson.fit(f"claims ~ {terms}", exposure="years", **options), [20, 45, 70]
+    same(
+        fit.adjusted_rates("age", at=at), pl.concat(fit.adjusted_rates("age", at=own) for own in at)
+    )
+
+
+def multiplied_out(table, rows):
+    rate = np.ones(rows.height)
+    for (factor, unit), own in table.partition_by("factor", "unit", as_dict=True).items():
+        relativity = own["relativity"][0]
+        if own["level"].count():
+            parts = [rows[name].cast(pl.String) for name in factor.split(":")]
+            levels = pl.select(pl.concat_str(parts, separator=":")).to_series()
+            relativity = levels.replace_strict(own["level"], own["relativity"]).to_numpy()
+        rate *= relativity ** (rows.select(pl.sql_expr(unit)).to_series().to_numpy() if unit else 1)
+    return rate
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "area + ns(age, 3) + power",
+        "area * zone + area:power + scale(years) + power:years",
+        "0 + zone + poly(age, 2) * area + ns(half, 2)",
+        "s(age, by=area) + area + (1 | zone)",
+        "power | zone + area",
+    ],
+)
+def test_the_rating_table_multiplies_out_to_the_predictions(policies, terms, tmp_path):
+    rows = policies.with_columns(
+        zone=pl.format("z{}", pl.row_index() % 7), half=pl.row_index() % 9 + 0.5
+    )
+    fit = rows.poisson.fit(f"claims ~ {terms}", exposure="years", reference="largest")
+    wanted = fit.predict(rows, "rate", 100)["fitted"]
+    for own in (fit, pp.load(fit.save(tmp_path / "model.json"))):
+        np.testing.assert_allclose(
+            multiplied_out(own.relativities(per=100), rows), wanted, rtol=1e-9
+        )
+
+
+def test_a_saved_model_does_not_give_single_values_away(policies, tmp_path):
+    loaded = pp.load(policies.poisson.fit("claims ~ ns(power, 2)").save(tmp_path / "model.json"))
+    with pytest.raises(pp.FitError, match="before saving"):
+        loaded.relativities()

@@ -100,7 +100,6 @@ def test_the_file_is_checked_before_any_data_is_read(job, tmp_path, old, new, me
     ("old", "new", "message"),
     [
         ("x < 9", "x < 1", "'x' breaks the rule 'sane'"),
-        ("min = 0.5", "min = 5", "ratio is .* threshold"),
         ("g < 11", "g < 0", "no rows"),
     ],
 )
@@ -206,7 +205,7 @@ def test_random_edits_of_job_files_raise_only_our_own_errors(tmp_path):
         )
         (path := tmp_path / "job.toml").write_text("\n".join(lines))
         try:
-            read_job(path)
+            read_job(path, {})
         except pp.UsageError:
             refused += 1
     assert refused > 400

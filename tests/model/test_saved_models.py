@@ -37,7 +37,7 @@ def test_a_loaded_fit_is_the_fit(rows, tmp_path, name):
     assert new.select(loaded.expr("rate")).equals(new.select(fit.expr("rate")))
     for verb in ("tidy", "glance", "vcov"):
         assert getattr(loaded, verb)().equals(getattr(fit, verb)())
-    no_table = {"bases": "has no rows", "troubled": "overflows", "zip": "no product"}
+    no_table = {"bases": "does not hold", "troubled": "overflows", "zip": "no product"}
     if name in no_table:
         with pytest.raises(pp.FitError, match=no_table[name]):
             loaded.relativities()

@@ -147,3 +147,27 @@ def test_a_wide_model_is_saved_compactly(tmp_path):
         path = fit.save(tmp_path / "model.json")
         assert path.stat().st_size < most
         assert pp.load(path).vcov().equals(fit.vcov())
+
+
+@pytest.mark.parametrize("formula", ["y ~ a * x", "y ~ x | a"])
+def test_a_new_level_can_count_as_the_reference(rows, given, formula):
+    fit = pp.fit(rows, formula, reference={"a": "q"})
+    new, asked = given(rows.with_columns(pl.col("a").replace("q", "new"))), {"unseen": "reference"}
+    same(fit.predict(new, **asked).select("fitted"), fit.predict(rows).select("fitted"))
+    same(fit.evaluate(new, **asked), fit.evaluate(rows))
+    same(fit.excess(new, "b", **asked), fit.excess(rows, "b"))
+
+
+def test_each_group_has_its_own_reference(rows):
+    fit = pp.fit(rows.filter((pl.col("b") == "u") | (pl.col("a") != "p")), "y ~ a", by="b")
+    new = pl.DataFrame({"b": list("uvvw"), "a": ["new", "new", "p", "p"]})
+    wanted = fit.predict(new.with_columns(a=pl.Series(list("pqqp"))), unseen="null")["fitted"]
+    assert fit.predict(new, unseen="reference")["fitted"].equals(wanted)
+
+
+def test_an_expression_in_by_leaves_the_models_column_alone(rows, given):
+    fit, band = pp.fit(rows, "y ~ x", exposure="t"), pl.col("x").floor()
+    wanted = fit.predict(rows).group_by(band, "b").agg(pl.col("fitted", "t").sum()).sort("x", "b")
+    found = fit.evaluate(given(rows), by=[band, "b"])
+    same(found.select("x", "b", fitted="expected", t="exposure"), wanted)
+    same(fit.excess(given(rows), [band, "b"]).select("x", "b", fitted="expected"), wanted.drop("t"))

@@ -63,6 +63,55 @@ def test_dots_and_limits(fit):
         assert plotted(layer(chart, 1), "x2") == pytest.approx(table["conf_high"].to_numpy())
 
 
+def test_curves_and_their_bands(rows):
+    fit = pp.fit(rows, "y ~ ns(x, 3) * b", exposure="t")
+    for chart, table, value in (
+        (fit.plot.rates("x", per=10), fit.adjusted_rates("x", per=10), "rate"),
+        (fit.plot.rate_ratios("x", "b", versus=1), fit.rate_ratios("x", "b", versus=1), "estimate"),
+    ):
+        assert plotted(layer(chart, 0), "y") == pytest.approx(table[value].to_numpy())
+        assert plotted(layer(chart, 1), "y") == pytest.approx(table["conf_low"].to_numpy())
+        assert plotted(layer(chart, 1), "y2") == pytest.approx(table["conf_high"].to_numpy())
+
+
+def test_the_forest_leaves_out_bases_and_takes_terms(rows):
+    fit = pp.fit(rows, "y ~ ns(x, 3) + poly(t, 2) * b + a + log(w)")
+    assert list(plotted(layer(fit.plot.coefficients(), 0), "y")) == [
+        "b[v]",
+        "a[q]",
+        "a[r]",
+        "log(w)",
+    ]
+    chosen = fit.plot.coefficients(terms=["w", "a[r]"])
+    assert list(plotted(layer(chosen, 0), "y")) == ["log(w)", "a[r]"]
+    with pytest.raises(pp.FitError, match="plot.rate_ratios"):
+        fit.plot.coefficients(terms="x")
+
+
+def test_bands_keep_their_order_whatever_the_reference(rows):
+    fit, bands = pp.fit(rows, "y ~ cut(g, [2, 10])", reference="largest"), ["<2", "2-10", "10+"]
+    for chart in (fit.plot.rates("g"), fit.plot.rate_ratios("g")):
+        assert list(plotted(layer(chart, 0), "y")) == bands
+    for table in (
+        fit.tidy(include_reference=True),
+        fit.relativities(),
+        pp.model_table(m=fit).frame,
+    ):
+        assert [level for level in table["level"] if level] == bands
+
+
+def test_one_way(fit, rows):
+    totals = fit.predict(rows).group_by("b").agg(pl.col("y", "fitted", "t").sum()).sort("b")
+    bars, rates = fit.plot.one_way(rows, "b").layer
+    assert plotted(bars, "y") == pytest.approx(totals["t"].to_numpy())
+    assert plotted(layer(rates, 0), "y") == pytest.approx(totals["fitted"] / totals["t"])
+    assert plotted(layer(rates, 1), "y") == pytest.approx(totals["y"] / totals["t"])
+    for x in ("x", pl.col("x") / 100 + 2020, pl.col("t").log().alias("exposure")):
+        exposures = plotted(fit.plot.one_way(rows, x, bins=5).layer[0], "y")
+        assert exposures == pytest.approx([rows["t"].sum() / 5] * 5, rel=0.6)
+        assert exposures.sum() == pytest.approx(rows["t"].sum())
+
+
 def test_residuals(fit, rows, mean):
     dots, order = layer(fit.plot.residuals(type="pearson"), 0), np.argsort(mean)
     assert plotted(dots, "x") == pytest.approx(mean[order])

@@ -1,9 +1,5 @@
 import json
-import os
 import re
-import shutil
-import subprocess
-from html.parser import HTMLParser
 
 import polars as pl
 import pytest
@@ -11,6 +7,7 @@ import vl_convert
 
 import polars_poisson as pp
 from tests.helpers import simulate
+from tests.report.viewers import Page, chromium, needs_chromium
 
 MARKUP = "<script>document.title='ran'</script>\"'"
 CHARTS = {
@@ -22,6 +19,10 @@ CHARTS = {
     "mean_variance": lambda fit, rows: fit.plot.mean_variance(),
     "rootogram": lambda fit, rows: fit.plot.rootogram(),
     "rates": lambda fit, rows: fit.plot.rates(MARKUP),
+    "curve": lambda fit, rows: fit.plot.rates("x"),
+    "rate_ratios": lambda fit, rows: fit.plot.rate_ratios("x", MARKUP),
+    "one_way": lambda fit, rows: fit.plot.one_way(rows, MARKUP),
+    "one_way by number": lambda fit, rows: fit.plot.one_way(rows, "x"),
     "lift": lambda fit, rows: fit.plot.lift(rows),
     "distribution": lambda fit, rows: rows.poisson.plot.distribution("y"),
     "boxplot": lambda fit, rows: rows.poisson.plot.boxplot("y", MARKUP),
@@ -55,46 +56,14 @@ def test_charts_are_small_titled_and_hold_only_text(fit_and_rows, name):
     assert "<img" not in svg
 
 
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.links, self.text = [], [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@needs_chromium
 def test_the_report_in_a_browser(tmp_path):
     report = marked_up(200)[0].report(tmp_path / "report.html")
-    browser = [
-        "chromium",
-        "--headless",
-        "--disable-gpu",
-        "--disable-background-networking",
-        "--disable-component-update",
-    ]
-    browser += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
-
-    def run(option):
-        return subprocess.run(
-            [*browser, option, report.as_uri()],
-            capture_output=True,
-            text=True,
-            timeout=90,
-            check=True,
-        )
-
-    page = Page(run("--dump-dom").stdout)
+    page = Page(chromium(report, "--dump-dom"))
     assert "script" not in page.tags
-    assert [link[:18] for link in page.links] == ["data:image/svg+xml"] * 5
+    assert [link[:18] for link in page.links if link[0] != "#"] == ["data:image/svg+xml"] * 7
     assert f"{MARKUP}[q<img src=x onerror=alert(1)>]" in page.text
-    run(f"--print-to-pdf={tmp_path / 'report.pdf'}")
+    chromium(report, f"--print-to-pdf={tmp_path / 'report.pdf'}")
     assert (tmp_path / "report.pdf").stat().st_size > 20_000
 
 
@@ -151,3 +120,22 @@ def test_control_characters_can_be_drawn(rows, tmp_path):
     for chart in (*charts, rows.poisson.plot.boxplot("y", "a\x02")):
         chart.save(tmp_path / "chart.svg")
         assert "q\\x01" in (tmp_path / "chart.svg").read_text(encoding="utf-8")
+
+
+def test_the_report_opens_with_findings_and_contents(rows, tmp_path):
+    text = report_text(rows.poisson.fit("wide ~ a + ns(x, 3)"), tmp_path)
+    findings, rest = text.split("<nav>")
+    assert all(own in findings for own in ("600 rows", "show an effect of", "Overdispersion"))
+    targets = re.findall(r'href="#(\w+)"', rest)
+    assert targets
+    assert targets == re.findall(r'<h\d id="(\w+)"', rest)
+
+
+def test_every_term_is_drawn_and_many_levels_are_folded_away(tmp_path):
+    rows = simulate(n=30_000).with_columns(area=(pl.row_index() % 600).cast(pl.String))
+    page = rows.poisson.fit("y ~ area + s(x) + a * t").report(tmp_path / "report.html").read_text()
+    assert re.findall(r'alt="Rate ratios by (\w+)', page) == ["area", "x", "a", "t"]
+    assert "area[599]" in page
+    shown = re.sub(r"(?s)<details>.*?</details>", "", page)
+    assert shown.count("<tr>") < 30
+    assert "a[r]:t" in shown

@@ -152,7 +152,7 @@ def test_splitting_keeps_time_and_events(seed, closed, given):
     )
     cells = given(people).xtab.person_time("entry", "exit", "died", **options)
     same(
-        cells.drop("age_low", "period_low"),
+        cells.drop("^.*_(low|mid)$"),
         pieces.group_by("age", "period").agg(pl.sum("events", "time")).sort("age", "period"),
     )
 
@@ -300,3 +300,9 @@ def test_a_forgotten_origin_is_refused(given, aggregate):
         people.xtab.person_time("a", "b", "d", **options).lazy().collect()
     meant = people.xtab.person_time("a", "b", "d", origin={"age": pl.lit(0)}, **options)
     assert meant.lazy().collect()["time"].sum() == 18
+
+
+def test_closed_bands_have_midpoints():
+    people = pl.DataFrame({"start": [38.0], "stop": [62.0], "died": [1]})
+    split = people.xtab.person_time("start", "stop", "died", breaks={"age": [40, 45, 60]})
+    assert split["age_mid"].to_list() == [None, 42.5, 52.5, None]

@@ -51,6 +51,14 @@ _MALFORMED = (
 )
 
 
+def _type(own: saved.SavedType) -> pl.DataType:
+    kind = getattr(pl.datatypes, own.dtype)
+    if not issubclass(kind, pl.DataType):
+        raise ValueError(f"{own.dtype!r} is not a type")
+    dtype: pl.DataType = kind(*own.parameters)
+    return dtype
+
+
 def _spec(spec: saved.SavedSpec) -> Spec:
     formula = Formula(
         text=spec.formula,
@@ -73,7 +81,7 @@ def _spec(spec: saved.SavedSpec) -> Spec:
         is_table=spec.is_table,
         left_out=spec.left_out,
         mean_weight=spec.mean_weight,
-        dates=tuple(spec.dates),
+        types={own.name: _type(own) for own in spec.types},
         penalty=Penalty(**dict(spec.penalty)) if spec.penalty else None,
     )
 
@@ -104,9 +112,8 @@ def _encoding(spec: Spec, fit: saved.SavedFit, groups: Shape) -> Encoding:
             if variable.kind == "score"
             else None
         )
-        learnt.append(
-            Learnt(variable, levels, _basis(variable, own, groups), scores, own.moved_from)
-        )
+        basis = _basis(variable, own, groups)
+        learnt.append(Learnt(variable, levels, basis, scores, own.moved_from, own.is_ordered))
     encoding = Encoding(tuple(learnt), spec.formula.parts)
     check_width(encoding)
     return encoding
@@ -220,17 +227,15 @@ def _fitted(spec: Spec, fit: saved.SavedFit) -> Fitted:
     ]
     errors = _covariance(fit.covariance, spec, solution, found)
     more = {name: float(own) for name, own in extra.items()}
+    values = {k: own.values for k, own in enumerate(fit.learnt) if own.values is not None}
     return Fitted(
         np.array(fit.members),
-        Estimates(spec, encoding, solution, errors, found, totals, fit.dropped, more),
+        Estimates(spec, encoding, solution, errors, found, totals, fit.dropped, more, values),
     )
 
 
 def _key(key: saved.SavedKey) -> pl.Series:
-    kind = getattr(pl.datatypes, key.dtype)
-    if not issubclass(kind, pl.DataType):
-        raise ValueError(f"{key.dtype!r} is not a type")
-    dtype, text = kind(*key.parameters), pl.Series(key.name, key.values, pl.String)
+    dtype, text = _type(key), pl.Series(key.name, key.values, pl.String)
     if dtype == pl.Boolean:
         return text == "true"
     return (text.cast(pl.Int64) if dtype.is_temporal() else text).cast(dtype)
@@ -250,7 +255,8 @@ def _model(record: saved.SavedModel) -> Model:
         record.failures,
         doubts=Doubts(np.array([record.error_ratio]), record.better_family),
     )
-    return model.with_recipe(Recipe(dict(record.recipe.columns), record.recipe.reading))
+    recipe = record.recipe
+    return model.with_recipe(Recipe(dict(recipe.columns), recipe.reading, recipe.singles))
 
 
 def read_model(path: FilePath, storage_options: StorageOptions) -> Model:

@@ -32,6 +32,7 @@ def _from_version_1(model: Json) -> None:
             if variable["kind"] == "score":
                 learnt["scores"] = np.arange(len(learnt["levels"])) + 1.0
         own, fit["statistics"]["edf"] = fit["covariance"], fit["statistics"]["rank"]
+        fit["statistics"]["events"] = np.full(len(fit["members"]), np.nan)
         floor = own.pop("floor")
         noise = None if floor is None else np.zeros(len(fit["members"]))
         own |= {"noise": noise, "exact": floor, "counts": None}

@@ -39,6 +39,14 @@ class SavedPenalty(Record):
     exempt: list[str]
 
 
+class SavedType(Record):
+    """A column's type by its name in Polars, with the `parameters` that complete it."""
+
+    name: str
+    dtype: str
+    parameters: list[list[str] | str | int | None]
+
+
 class SavedSpec(Record):
     """`response`, `offsets` and `measures` are in the syntax of formulas."""
 
@@ -54,7 +62,7 @@ class SavedSpec(Record):
     left_out: str = ""
     penalty: SavedPenalty | None = None
     mean_weight: float = 1.0
-    dates: tuple[str, ...] = ()
+    types: list[SavedType] = []
 
 
 class SavedRecipe(Record):
@@ -62,11 +70,13 @@ class SavedRecipe(Record):
 
     columns: list[tuple[str, str]] = []
     reading: dict[str, str | int | list[str]] = {}
+    singles: tuple[str, ...] = ()
 
 
 class SavedLearnt(Record):
     levels: list[str] | None = None
     moved_from: NonNegativeInt = 0
+    is_ordered: bool = False
     scores: Packed | None = None
     knots: Packed | None = None
     centres: Packed | None = None
@@ -74,6 +84,7 @@ class SavedLearnt(Record):
     centre: float | None = None
     heights: Packed | None = None
     roughness: Packed | None = None
+    values: Packed | None = None
 
 
 class SavedRay(Record):
@@ -148,12 +159,9 @@ class SavedFit(Record):
     shrinkage: SavedShrinkage | None = None
 
 
-class SavedKey(Record):
-    """Dates and times are kept as their whole numbers; `parameters` complete the type."""
+class SavedKey(SavedType):
+    """Dates and times are kept as their whole numbers."""
 
-    name: str
-    dtype: str
-    parameters: list[list[str] | str | int | None]
     values: list[str | None]
 
 

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from importlib.metadata import version
 
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.errors import FitError
+from polars_poisson.core.errors import DataError, FitError
 from polars_poisson.data.spec import ModelMeasure, Spec
+from polars_poisson.inference.relativities import with_curve_values
 from polars_poisson.io.storage import FilePath, StorageOptions
 from polars_poisson.io.writing import replacing
 from polars_poisson.model.groups import Fitted
@@ -36,6 +38,16 @@ def _measure(role: str, measure: ModelMeasure) -> str:
     return measure.text
 
 
+def _type(name: str, dtype: pl.DataType) -> Fields:
+    known = "time_unit", "time_zone", "precision", "scale"
+    parameters = (
+        [dtype.categories.to_list()]
+        if isinstance(dtype, pl.Enum)
+        else [getattr(dtype, own) for own in known if hasattr(dtype, own)]
+    )
+    return {"name": name, "dtype": type(dtype).__name__, "parameters": parameters}
+
+
 def _spec(spec: Spec) -> Fields:
     formula = spec.formula
     return {
@@ -54,7 +66,7 @@ def _spec(spec: Spec) -> Fields:
         "is_table": spec.is_table,
         "left_out": spec.left_out,
         "mean_weight": spec.mean_weight,
-        "dates": spec.dates,
+        "types": [_type(name, dtype) for name, dtype in spec.types.items()],
         "penalty": spec.penalty and vars(spec.penalty),
     }
 
@@ -99,7 +111,8 @@ def _fit(fitted: Fitted) -> Fields:
         "learnt": [
             {name: getattr(item.basis, name, None) for name in constants}
             | {"levels": item.labels or None, "scores": item.scores, "moved_from": item.moved_from}
-            for item in estimates.encoding.learnt
+            | {"is_ordered": item.is_ordered, "values": estimates.curve_values.get(position)}
+            for position, item in enumerate(estimates.encoding.learnt)
         ],
         "level_exposure": [own.exposure for own in estimates.level_totals],
         "level_events": [own.events for own in estimates.level_totals],
@@ -122,20 +135,16 @@ def _fit(fitted: Fitted) -> Fields:
 
 
 def _key(series: pl.Series) -> Fields:
-    dtype = series.dtype
-    names = "time_unit", "time_zone", "precision", "scale"
-    parameters = (
-        [dtype.categories.to_list()]
-        if isinstance(dtype, pl.Enum)
-        else [getattr(dtype, n) for n in names if hasattr(dtype, n)]
-    )
-    values = (series.to_physical() if dtype.is_temporal() else series).cast(pl.String).to_list()
-    return {
-        "name": series.name,
-        "dtype": type(dtype).__name__,
-        "parameters": parameters,
-        "values": values,
-    }
+    values = series.to_physical() if series.dtype.is_temporal() else series
+    return _type(series.name, series.dtype) | {"values": values.cast(pl.String).to_list()}
+
+
+def _with_curve_values(model: Model) -> list[Fitted]:
+    if model.dataset and model.origin and not model.origin.was_distributed:
+        with suppress(DataError, RuntimeError):  # The rows, or their executor, are gone.
+            estimates = with_curve_values(model.estimates, model.dataset)
+            return [model.fitted[0]._replace(estimates=estimates)]
+    return list(model.fitted)
 
 
 def write_model(model: Model, path: FilePath, options: StorageOptions) -> None:
@@ -145,9 +154,10 @@ def write_model(model: Model, path: FilePath, options: StorageOptions) -> None:
             "recipe": {
                 "columns": list(model.recipe.columns.items()),
                 "reading": model.recipe.reading,
+                "singles": model.recipe.singles,
             },
             "keys": list(map(_key, model.keys)),
-            "fits": list(map(_fit, model.fitted)),
+            "fits": list(map(_fit, _with_curve_values(model))),
             "failures": model.failures,
             "error_ratio": model.doubts.ratios[0],
             "better_family": model.doubts.family,

@@ -1,0 +1,81 @@
+"""The expected events of rows at many values of one number, all at once.
+
+With that number's columns set to 1, each model column differs between the values only by a
+multiplier. So the rows are laid out once, and the values are one more axis of a matrix product.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from polars_poisson.core.arrays import Array, Scatter
+from polars_poisson.core.blocks import Block
+from polars_poisson.inference.settings import Axis
+from polars_poisson.solver.design import Design
+from polars_poisson.solver.products import Products
+from polars_poisson.solver.solution import Predictor, Solution
+
+# Rows times values: a few arrays of this many stay in a core's cache.
+_ENTRIES = 200_000
+
+
+class _Part:
+    """One linear predictor. Columns with the same `multipliers` share one of the `shapes`."""
+
+    def __init__(self, predictor: Predictor, axis: Axis) -> None:
+        self.design = Design(layout := predictor.design.layout)
+        self.multipliers = np.ones((len(axis), layout.length))
+        for term in layout.terms:
+            for slot in set(term.values) & set(axis.numbers):
+                self.multipliers[:, term.columns] *= axis.numbers[slot][:, None]
+        shapes, kinds = np.unique(self.multipliers[:, : layout.width], axis=1, return_inverse=True)
+        self.shapes = np.vstack([shapes.T, np.ones((len(layout.absorbed[:1]), len(axis)))])
+        kinds = np.pad(kinds, (0, layout.length - layout.width), constant_values=shapes.shape[1])
+        self.pieces = [predictor.coefficients * (kinds == k) for k in range(len(self.shapes))]
+
+    def weights(self, products: Products) -> Array:
+        """For each row, how much of each shape its predictor has."""
+        return np.column_stack(list(map(products.predict, self.pieces)))
+
+    def transposed(self, products: Products, rows: slice, values: Array) -> Array:
+        """X'v for each column of `values`, but for the multipliers."""
+        layout, ones = products.layout, np.ones(len(values))
+        sums = np.zeros((layout.length, values.shape[1]))
+        sums[layout.dense_columns] = products.dense[:, rows] @ values
+        for sheet, key, scale in zip(layout.sheets, products.keys, products.scales, strict=True):
+            cells = Scatter(key[rows], sheet.size)(ones if scale is None else scale[rows], values)
+            sums[sheet.columns] = sheet.cells_to_columns.T @ cells
+        return sums[: layout.width]
+
+
+class Curve:
+    def __init__(self, solution: Solution, axis: Axis) -> None:
+        self.family, self.block_rows = solution.family, solution.block_rows
+        self.parts = [_Part(predictor, axis) for predictor in solution.predictors]
+        self.axis = replace(axis, numbers=dict.fromkeys(axis.numbers, np.ones(1)))
+
+    def totals(self, block: Block) -> tuple[Array, Array]:
+        """For each value, the events and their gradient by all columns and then any effects."""
+        block, count = self.axis.set_in(block, 0), len(self.axis)
+        products = [Products(part.design, block) for part in self.parts]
+        weights = [part.weights(x) for part, x in zip(self.parts, products, strict=True)]
+        layout, events = products[0].layout, np.zeros(count)
+        columns = [np.zeros((x.layout.width, count)) for x in products]
+        effects = np.zeros((layout.length, count))
+        step = max(1, _ENTRIES // count)
+        for rows in (slice(start, start + step) for start in range(0, len(block), step)):
+            etas = [own[rows] @ part.shapes for own, part in zip(weights, self.parts, strict=True)]
+            exposure = None if block.exposure is None else block.exposure[rows, None]
+            mean = self.family.mean(etas, exposure)
+            if block.mass is not None:
+                mean *= block.mass[rows, None]
+            events += np.ones(len(mean)) @ mean
+            slopes = self.family.log_mean_slopes(etas, exposure)
+            for part, x, slope, sums in zip(self.parts, products, slopes, columns, strict=True):
+                sums += part.transposed(x, rows, mean if slope is None else mean * slope)
+            for places, levels in zip(layout.effects, products[0].levels, strict=True):
+                seen, codes = np.unique(levels[rows], return_inverse=True)
+                effects[places][seen] += Scatter(codes, len(seen))(np.ones(len(mean)), mean)
+        pairs = zip(columns, self.parts, strict=True)
+        by_column = [sums.T * part.multipliers[:, : len(sums)] for sums, part in pairs]
+        return events, np.hstack([*by_column, effects[layout.width :].T])
