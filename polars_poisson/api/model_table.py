@@ -88,7 +88,7 @@ def model_table(
     --------
     >>> fit = valve.poisson.fit("Deaths ~ Age", exposure="TimeAtRisk")
     >>> pp.model_table(crude=fit).frame.row(1)
-    ('Age', '55+', '3.49 (1.28 to 9.52)')
+    ('Age', '55+', '3.49 (1.28–9.52)')
     """
     style = Style({} if labels is None else labels, as_names(terms), conf_level, digits)
     note = f"Rate ratios with {100 * conf_level:g}% confidence limits."

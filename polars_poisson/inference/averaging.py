@@ -67,8 +67,8 @@ def _each_setting(
     for setting in settings:
         products = [Products(p.design, _set(block, axes, setting)) for p in solution.predictors]
         etas = [p.extrapolated(x) for p, x in zip(solution.predictors, products, strict=True)]
-        if vanishing and (is_zero := np.isneginf(etas[0])).any():
-            etas[0][is_zero & ~vanishing.is_sure(products[0], block)] = np.nan
+        if vanishing:
+            vanishing.open_unsure(etas[0], products[0], block)
         etas[0] = np.where(
             family.has_run_off(solution.predictors, etas, block.exposure)
             & (not family.is_proportional),
@@ -157,10 +157,11 @@ def _by_cells(
     return _Sums(ratios @ cells.events, gradients, cells.exposure)
 
 
-def _along_curves(estimates: Estimates, source: Source, axes: Sequence[Axis]) -> _Sums:
-    """One pass for each setting of the other axes serves all values of the last, a number."""
-    *others, number = axes
-    curve, found = Curve(estimates.solution, number), []
+def _along_curve(
+    estimates: Estimates, source: Source, others: Sequence[Axis], curve: Curve
+) -> _Sums:
+    """One pass for each setting of the other axes serves all values of a number."""
+    found = []
     for setting in np.ndindex(*map(len, others)):
         kernel = partial(_on_curve, curve, others, setting)
         found.append(source.reduce(kernel, curve.block_rows))
@@ -181,17 +182,20 @@ def _on_curve(curve: Curve, axes: Sequence[Axis], setting: Sequence[int], block:
 
 def _summed(estimates: Estimates, data: FitData, axes: Sequence[Axis], settings: Array) -> _Sums:
     solution, encoding, others = estimates.solution, estimates.encoding, modifiers(estimates, axes)
-    is_plain = is_determined(estimates) and solution.count.limit_probe is None
-    is_plain &= isinstance(data, Dataset) and not any(axis.mixed for axis in axes)
+    is_simple = isinstance(data, Dataset) and not any(axis.mixed for axis in axes)
+    is_plain = is_simple and is_determined(estimates) and solution.count.limit_probe is None
     if is_plain and others and len(solution.predictors) == 1:
         cells = math.prod(encoding.learnt[i].size for i in others)
         size = cells * (len(settings) * len(estimates.names) + solution.count.design.layout.length)
         if size < _MOST_ENTRIES and all(encoding.learnt[i].is_factor for i in others):
             slots = [encoding.slots[i] for i in others]
             return _by_cells(estimates, data.source(), axes, settings, slots)
-    if is_plain and len(settings) > 1 and not axes[-1].codes:
-        return _along_curves(estimates, data.source(), axes)
     vanishing = Vanishing.of(solution.count, source := data.source())
+    is_grid = len(settings) == math.prod(map(len, axes)) > 1
+    if is_simple and is_grid and not axes[-1].codes:
+        curve = Curve(solution, axes[-1], vanishing)
+        if is_plain or curve.keeps_to_the_data:
+            return _along_curve(estimates, source, axes[:-1], curve)
     if not any(axis.mixed for axis in axes):
         return source.reduce(
             partial(_each_setting, solution, axes, settings, vanishing), solution.block_rows
@@ -214,25 +218,47 @@ def _summed(estimates: Estimates, data: FitData, axes: Sequence[Axis], settings:
     )
 
 
+def _leaders(estimates: Estimates, rows: Array) -> tuple[Array, Array]:
+    """One of each set of settings that no ray tells apart, and each setting's set.
+
+    Within a set, the same rows are separated or not estimable, and the others differ by one ratio.
+    """
+    rows, marks = rows[:, : estimates.solution.count.design.layout.width], [np.zeros(len(rows))]
+    for ray in estimates.solution.count.rays:
+        vector = ray.vector[: rows.shape[1]]
+        along, size = rows @ vector, abs(rows) @ abs(vector)
+        along[abs(along) <= ray.noise + ray.share * size] = 0
+        marks.append(along)
+    return np.unique(marks, axis=1, return_index=True, return_inverse=True)[1:]
+
+
 @np.errstate(all="ignore")
 def log_rates(estimates: Estimates, data: FitData | None, axes: Sequence[Axis]) -> LogRates:
     """Without data they are relative to the first setting, so the model may have no modifiers."""
     settings = np.indices([len(axis) for axis in axes]).reshape(len(axes), -1).T
-    shifts_suffice = data is None or (
-        modifiers(estimates, axes) == set() and is_determined(estimates)
+    width, is_plain = (
+        estimates.solution.information.shape[-1],
+        data is None or is_determined(estimates),
     )
-    values, gradients = np.zeros(1), np.zeros((1, estimates.solution.information.shape[-1]))
+    shifts_suffice = data is None or (
+        modifiers(estimates, axes) == set() and (is_plain or not estimates.groups)
+    )
+    leaders, sets = np.arange(len(settings)), np.zeros(1, int)
+    if shifts_suffice:
+        rows = rows_at(estimates, axes, settings)
+        leaders, sets = (sets, sets) if is_plain else _leaders(estimates, rows)
+    values, gradients = np.zeros(1), np.zeros((1, width))
     if data:
-        events, gradients, exposure = _summed(
-            estimates, data, axes, settings[:1] if shifts_suffice else settings
-        )
+        events, gradients, exposure = _summed(estimates, data, axes, settings[leaders])
         events = np.where(events > 0, events, np.nan)  # A level without events has no estimate.
         values, gradients = np.log(events / along_rows(exposure)), gradients / events[..., None]
-    columns, effects = np.split(gradients, [estimates.solution.information.shape[-1]], axis=-1)
+    columns, effects = np.split(gradients, [width], axis=-1)
     if not shifts_suffice:
         return LogRates(values, columns, effects)
-    shifts = rows_at(estimates, axes, settings)
-    shifts = shifts - shifts[0]
-    shifts = np.where(estimates.estimable(shifts)[..., None], shifts, np.nan)
-    values = values + np.vecdot(shifts, estimates.coefficients[..., None, :])
-    return LogRates(values, columns + estimates.to_solver(shifts), effects)
+    shifts = rows - rows[leaders[sets]]
+    if is_plain:
+        shifts = np.where(estimates.estimable(shifts)[..., None], shifts, np.nan)
+    values = values[..., sets] + np.vecdot(shifts, estimates.coefficients[..., None, :])
+    return LogRates(
+        values, columns[..., sets, :] + estimates.to_solver(shifts), effects[..., sets, :]
+    )

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from polars_poisson.core.arrays import Array, Scatter
+from polars_poisson.core.arrays import Array, Scatter, scaled
 from polars_poisson.core.blocks import Block
 from polars_poisson.inference.settings import Axis
+from polars_poisson.inference.vanishing import Vanishing
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Predictor, Solution
@@ -49,15 +50,33 @@ class _Part:
 
 
 class Curve:
-    def __init__(self, solution: Solution, axis: Axis) -> None:
+    def __init__(self, solution: Solution, axis: Axis, vanishing: Vanishing | None) -> None:
+        self.count, self.vanishing = solution.count, vanishing
         self.family, self.block_rows = solution.family, solution.block_rows
         self.parts = [_Part(predictor, axis) for predictor in solution.predictors]
         self.axis = replace(axis, numbers=dict.fromkeys(axis.numbers, np.ones(1)))
 
+    @property
+    def keeps_to_the_data(self) -> bool:
+        """Whether the same rows are separated, or not estimable, at every value."""
+        moves = (self.parts[0].multipliers != 1).any(axis=0)
+        is_felt = any(ray.vector[moves].any() for ray in self.count.rays)
+        return not (is_felt or self.family.modifies_zero)
+
+    def _exposure(self, products: Products, block: Block) -> Array | None:
+        """Times 0 or NaN for a row whose mean is that."""
+        if not self.count.rays:
+            return block.exposure
+        eta = self.count.extrapolated(products)
+        if self.vanishing:
+            self.vanishing.open_unsure(eta, products, block)
+        return scaled(np.where(np.isfinite(eta), 1, np.exp(eta)), block.exposure)
+
     def totals(self, block: Block) -> tuple[Array, Array]:
         """For each value, the events and their gradient by all columns and then any effects."""
-        block, count = self.axis.set_in(block, 0), len(self.axis)
-        products = [Products(part.design, block) for part in self.parts]
+        count = len(self.axis)
+        products = [Products(part.design, self.axis.set_in(block, 0)) for part in self.parts]
+        exposures = self._exposure(products[0], block)
         weights = [part.weights(x) for part, x in zip(self.parts, products, strict=True)]
         layout, events = products[0].layout, np.zeros(count)
         columns = [np.zeros((x.layout.width, count)) for x in products]
@@ -65,7 +84,7 @@ class Curve:
         step = max(1, _ENTRIES // count)
         for rows in (slice(start, start + step) for start in range(0, len(block), step)):
             etas = [own[rows] @ part.shapes for own, part in zip(weights, self.parts, strict=True)]
-            exposure = None if block.exposure is None else block.exposure[rows, None]
+            exposure = None if exposures is None else exposures[rows, None]
             mean = self.family.mean(etas, exposure)
             if block.mass is not None:
                 mean *= block.mass[rows, None]

@@ -30,7 +30,7 @@ Value = str | float | date | datetime
 Values = Value | Iterable[Value]
 MAX_VALUES = 10_000
 # A number with no more distinct values than the first is set to each, and any other to a grid.
-_FEW_VALUES, _GRID = 20, 100
+_FEW_VALUES, GRID = 20, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +176,7 @@ def number_axis(
     estimates: Estimates, data: FitData | None, name: str, values: Sequence[Value]
 ) -> Axis:
     leave_alone(np.ones(estimates.groups, bool))
-    encoding, dtype = estimates.encoding, data.schema[name] if data else None
+    encoding, dtype = estimates.encoding, estimates.spec.types.get(name)
     series = _as_series(values, name, dtype)
     positions = [i for i in _used(encoding) if name in encoding.variables[i].columns]
     mixed = [i for i in positions if set(encoding.variables[i].columns) != {name}]
@@ -248,7 +248,7 @@ class Column:
         return list(
             dict.fromkeys(
                 self._typed(
-                    np.array(some) if len(some) <= _FEW_VALUES else np.linspace(low, high, _GRID)
+                    np.array(some) if len(some) <= _FEW_VALUES else np.linspace(low, high, GRID)
                 )
             )
         )

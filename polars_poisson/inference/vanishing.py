@@ -49,7 +49,12 @@ class Vanishing:
         ends = (np.searchsorted(self.known, values + side * margin) for side in (-1, 1))
         return np.asarray(np.not_equal(*ends))
 
-    def is_sure(self, imagined: Products, block: Block) -> Array:
+    def open_unsure(self, eta: Array, products: Products, block: Block) -> None:
+        """Set to NaN each predictor that is minus infinity only by the way that the fit took."""
+        if (is_zero := np.isneginf(eta)).any():
+            eta[is_zero & ~self._is_sure(products, block)] = np.nan
+
+    def _is_sure(self, imagined: Products, block: Block) -> Array:
         """`block` holds the rows of the data from which these were imagined."""
         new = _along_probe(self.predictor, imagined)
         old = _along_probe(self.predictor, Products(self.predictor.design, block))

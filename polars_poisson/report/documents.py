@@ -57,6 +57,8 @@ class Document:
     def styled(self) -> GT:
         footer = loc.body(rows=[self.frame.height - len(FOOTER)])
         ruled = self.table().tab_style(style.borders("top", weight="2px", color="#666666"), footer)
+        ratios = loc.body(rows=list(range(self.frame.height - len(FOOTER))))
+        ruled = ruled.tab_style(style.text(whitespace="nowrap"), ratios)
         return ruled.tab_options(table_font_size="14px", data_row_padding="3px")
 
     def write_html(self, path: Path) -> None:
@@ -65,6 +67,12 @@ class Document:
     def write_tex(self, path: Path) -> None:
         is_long = self.frame.height > _ROWS_OF_A_PAGE
         table = self.table().tab_options(table_font_size="12px").as_latex(use_longtable=is_long)
+        # Columns of a set width, so that a long cell wraps and the table stays on the page.
+        models = self.frame.width - len(KEYS)
+        share = min(0.3, 0.65 / models)
+        widths = [(1 - share * models) * 0.6, (1 - share * models) * 0.4, *[share] * models]
+        columns = "".join(rf"p{{\dimexpr {own:.3f}\linewidth - 2\tabcolsep}}" for own in widths)
+        table = table.replace("l" * len(KEYS) + "c" * models + "}", columns + "}", 1)
         needs = "% Needs \\usepackage{booktabs" + ", longtable" * is_long + "}.\n"
         path.write_text(needs + table.translate(_TEX_SIGNS), encoding="utf-8")
 
@@ -82,7 +90,7 @@ class Document:
 
     def write_docx(self, path: Path) -> None:
         document = docx.Document()
-        table = document.add_table(0, self.frame.width, style="Light List")
+        table = document.add_table(0, self.frame.width, style="Light Shading")
         for number, texts in enumerate([self.header, *self.rows]):
             for k, (cell, text) in enumerate(zip(table.add_row().cells, texts, strict=True)):
                 run = cell.paragraphs[0].add_run(text)

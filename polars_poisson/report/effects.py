@@ -1,15 +1,18 @@
 """Which effects a model has to show, and the rows of each one's chart."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import altair as alt
+import numpy as np
 import polars as pl
 
 from polars_poisson.core.errors import FitError, suggestion
 from polars_poisson.core.levels import label
+from polars_poisson.formula.bases import NaturalSpline, Smooth
 from polars_poisson.formula.encoding import Encoding, Learnt
 from polars_poisson.inference import margins
-from polars_poisson.inference.settings import Values, factor_named
+from polars_poisson.inference.settings import GRID, Values, factor_named
 from polars_poisson.model.model import Model
 from polars_poisson.report import effect_charts
 from polars_poisson.report.theme import PALETTE
@@ -85,7 +88,7 @@ def _with_reference(table: pl.DataFrame, item: Learnt) -> pl.DataFrame:
     return pl.concat([table, own], how="diagonal").sort(*firsts, place)
 
 
-def comparisons(encoding: Encoding) -> Iterator[margins.Comparison]:
+def comparisons(encoding: Encoding, *, has_rows: bool) -> Iterator[margins.Comparison]:
     """One for each column behind the terms, by the levels of a small factor that it meets."""
     terms = [
         term for part in encoding.parts for term in part.terms if term[0] not in encoding.random
@@ -99,6 +102,12 @@ def comparisons(encoding: Encoding) -> Iterator[margins.Comparison]:
             encoding.learnt[i] for term in terms if position in term for i in term if i != position
         )
         small = [own.variable.name for own in met if own.is_factor and own.size <= len(PALETTE)]
+        comparison = margins.Comparison(name, small[0] if small else None)
+        is_bare = item.variable.source.kind == "name"
+        if isinstance(item.basis, NaturalSpline | Smooth) and is_bare and not has_rows:
+            knots = item.basis.knots
+            at, middle = np.linspace(knots[0], knots[-1], GRID).tolist(), float(np.median(knots))
+            comparison = replace(comparison, at=at, versus=middle)
         if name not in done:
-            yield margins.Comparison(name, small[0] if small else None)
+            yield comparison
         done.add(name)

@@ -77,7 +77,7 @@ def _shrinkage(model: Model) -> Iterator[str | pl.DataFrame | Chart]:
 
 def _effects(model: Model) -> Iterator[Part]:
     """A loaded model lacks the rows for some of them."""
-    wanted = list(effects.comparisons(model.estimates.encoding))
+    wanted = list(effects.comparisons(model.estimates.encoding, has_rows=model.dataset is not None))
     for comparison in wanted[:_MOST_EFFECTS]:
         drawn = None
         with (
@@ -178,7 +178,9 @@ def fit_sections(
     if model.by:
         return _of_groups(model, ratios, remark)
     estimates, has_rows = model.estimates, model.dataset is not None
-    used = f"The model uses {summary.rows_sentence(estimates)}."
+    used = (
+        f"The model {'uses' if has_rows else 'was fitted to'} {summary.rows_sentence(estimates)}."
+    )
     about = [
         *summary.heading(model.spec),
         used + " No rows were dropped." * (not estimates.dropped),

@@ -49,7 +49,7 @@ class Style:
             shown = [self._number(value, digits) for value in values]
             if len(set(shown)) == len(shown):
                 break
-        return f"{shown[0]} ({shown[1]} to {shown[2]})" if len(shown) == 3 else "".join(shown[:1])
+        return f"{shown[0]} ({shown[1]}–{shown[2]})" if len(shown) == 3 else "".join(shown[:1])
 
     def _number(self, value: float, digits: int) -> str:
         return (

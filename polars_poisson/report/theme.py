@@ -42,7 +42,7 @@ def series(names: list[str], title: str | None = None) -> alt.Color:
         "series:N",
         title=title,
         scale=alt.Scale(domain=names, range=PALETTE),
-        legend=alt.Legend(orient="bottom"),
+        legend=alt.Legend(orient="bottom", symbolOpacity=1),
     )
 
 

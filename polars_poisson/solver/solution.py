@@ -65,6 +65,11 @@ class Predictor:
         """Whether every subset of the columns can be fitted without a new look at its rank."""
         return not (self.design.derived or self.directions or self.aliased.any())
 
+    @property
+    def rays(self) -> list[Ray]:
+        """A row that feels any of these has no estimate."""
+        return list(filter(None, [*self.directions, self.alias_probe, self.limit_probe]))
+
     def free_part(self, vector: Array) -> Array:
         part = vector[..., self.free]
         return part if self.active is None else part * self.active

@@ -64,6 +64,8 @@ def test_a_curve_that_another_number_modifies(policies):
     [
         ("ns(age, 3) * power + area * power + I(age^2):years", {"weights": "years"}),
         ("age * power | area", {}),
+        ("age * power + C(years > 0.21 | claims > 0)", {}),
+        ("ns(age, 2) + power + I(2 * power) + C(years > 0.21 | claims > 0)", {}),
         ("age * power + (1 | area)", {}),
         ("age + area", {"family": "hurdle_negbin"}),
         ("age + area", {"family": "zip", "zero": "~ power"}),
@@ -119,3 +121,14 @@ def test_a_saved_model_does_not_give_single_values_away(policies, tmp_path):
     loaded = pp.load(policies.poisson.fit("claims ~ ns(power, 2)").save(tmp_path / "model.json"))
     with pytest.raises(pp.FitError, match="before saving"):
         loaded.relativities()
+
+
+@pytest.mark.filterwarnings("ignore::polars_poisson.PoissonWarning")
+@pytest.mark.parametrize("reference", ["a", "b"])
+def test_beside_a_level_without_events_the_others_have_their_rates(policies, reference):
+    rows = policies.with_columns(claims=pl.col("claims") * (pl.col("area") != "a"))
+    fit = rows.poisson.fit("claims ~ area + age", reference={"area": reference})
+    wanted = [fit.predict(rows.with_columns(area=pl.lit(own)))["fitted"].mean() for own in "abc"]
+    assert fit.adjusted_rates("area").sort("area")["rate"].to_list() == pytest.approx(wanted)
+    without = rows.filter(pl.col("area") != "a").poisson.fit("claims ~ area + age")
+    same(fit.rate_ratios("area", at="c", versus="b"), without.rate_ratios("area"))

@@ -15,7 +15,7 @@ def test_latex(marked, tmp_path, more):
     head = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{lmodern,booktabs,longtable}"
     (tmp_path / "paper.tex").write_text(head + r"\begin{document}\input{t}\end{document}")
     run(tmp_path, "pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex")
-    text = run(tmp_path, "pdftotext", "-layout", "paper.pdf", "-").replace(" ", "")
+    text = run(tmp_path, "pdftotext", "-raw", "paper.pdf", "-").replace(" ", "").replace("\n", "")
     assert all(label.replace(" ", "") in text for label in [*LABELS, "crude_1", "AIC"])
 
 

@@ -17,7 +17,7 @@ def test_the_frame_holds_ratios_references_and_the_fit(rows):
 
     def ratio(fit, term):
         row = fit.tidy(exponentiate=True).filter(term=term).row(0, named=True)
-        return "{estimate:.3f} ({conf_low:.3f} to {conf_high:.3f})".format(**row)
+        return "{estimate:.3f} ({conf_low:.3f}–{conf_high:.3f})".format(**row)
 
     assert frame.rows() == [
         ("Arm", "p", "1 (reference)", ratio(adjusted, "a[p]")),

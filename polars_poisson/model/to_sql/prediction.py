@@ -148,8 +148,7 @@ def _of_fit(estimates: Estimates, columns: Columns, request: Prediction) -> Sql:
         if request.kind == "rate" and not spec.family.is_proportional and spec.has_exposure:
             value = binary(exp.Div, value, exposure or exp.Exp(this=offsets[0]))
         value = value if request.per == 1 else times(request.per, value)
-    rays = filter(None, [*count.directions, count.alias_probe, count.limit_probe])
-    guards = [_is_estimable(variables, encoding, ray) for ray in rays]
+    guards = [_is_estimable(variables, encoding, ray) for ray in count.rays]
     guards = [*variables.guards.values(), *guards]
     return cases([(chained(exp.And, guards), value)]) if guards else value
 
