@@ -4,6 +4,7 @@ That costs no pass and sees every dip, so it gives the search its starts.
 """
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +26,8 @@ _NO_SHARE, _TIE = 1e-12, 1e-8
 _RIVAL_LOSS = 6.0
 # Further starts: for a factor with fewer rows to a level, at a log theta that is higher by so much;
 _FEW_ROWS, _LESS_DISPERSED = 8, 3.0
-# and for no more terms than this, with fewer events for each, at this height of a straight curve.
-_FEW_TERMS, _FEW_EVENTS, _BENT_HEIGHT = 12, 15, 5.0
+# and for no more terms than this, with fewer events for each, at these heights of a straight curve.
+_FEW_TERMS, _FEW_EVENTS, _BENT_HEIGHTS = 12, 15, (5.0, 9.0)
 
 
 class Scales(NamedTuple):
@@ -149,6 +150,6 @@ def _less_dispersed(laplace: Laplace, logs: Array) -> Iterator[Array]:
 def _bent(laplace: Laplace, logs: Array, scales: Scales, held: Array) -> Iterator[Array]:
     """With few events the weights are far from constant, and a scan can miss a dip."""
     heights = scales.to_heights(logs)
-    for k, term in enumerate(laplace.shrinking.terms):
-        if not (term.is_random or held[k]) and heights[k] < _BENT_HEIGHT / 2:
-            yield scales.to_logs(np.where(np.arange(len(logs)) == k, _BENT_HEIGHT, heights))
+    for (k, term), bent in product(enumerate(laplace.shrinking.terms), _BENT_HEIGHTS):
+        if not (term.is_random or held[k]) and heights[k] < _BENT_HEIGHTS[0] / 2:
+            yield scales.to_logs(np.where(np.arange(len(logs)) == k, bent, heights))
