@@ -1,7 +1,8 @@
 """Blocks of encoded rows, and the one operation that the solver asks of data."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -16,6 +17,7 @@ Coding = Literal["treatment", "full", "sum"]
 BLOCK_ROWS = 65_536
 # Up to this a batch may be one of several that Polars is streaming, on all cores already.
 MORSEL_ROWS = 4 * BLOCK_ROWS
+_MANY_ROWS = 4_096
 _MEASURES = ("y", "exposure", "weight", "freq", "count", "square", "risk")
 
 
@@ -39,8 +41,13 @@ class Block:
     risk: Array | None = None
     # A stack is read so often that it keeps its model columns, and their extents, by layout.
     columns: dict[object, Array] | None = None
+    # What has been worked out from these very arrays. A changed copy starts without it.
+    memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     per_group = ("codes", "values", *_MEASURES, "columns")
+
+    def __reduce__(self) -> tuple[type["Block"], tuple[Any, ...]]:
+        return Block, (self.codes, self.values, *(getattr(self, name) for name in _MEASURES))
 
     def __len__(self) -> int:
         return len(self.y)
@@ -54,6 +61,17 @@ class Block:
     def multiplicity(self) -> Array:
         """How many of the user's rows each entry stands for."""
         return self.count if self.count is not None else or_ones(self.freq, self.y)
+
+    @property
+    def with_events(self) -> "Block":
+        """Without the rows that have none, where those are most. For sums that they leave alone."""
+        if (
+            self.y.ndim > 1
+            or len(self) < _MANY_ROWS
+            or 2 * np.count_nonzero(self.y[::64]) > len(self) / 64
+        ):
+            return self
+        return self.take(np.flatnonzero(self.y > 0))
 
     @property
     def _arrays(self) -> list[Array]:
@@ -74,7 +92,8 @@ class Block:
     def take(self, rows: slice | tuple[slice, slice] | Array) -> "Block":
         if not isinstance(rows, np.ndarray):
             return self._with_arrays(array[rows] for array in self._arrays)
-        return self._with_arrays(look_up(array, rows, axis=0) for array in self._arrays)
+        pick = partial(look_up, codes=rows, axis=0)
+        return self._with_arrays(each(pick, self._arrays, parallel=rows.size > 2 * MORSEL_ROWS))
 
     def as_groups(self) -> "Block":
         """A stack in which each row is a group."""
@@ -93,7 +112,9 @@ class Block:
     def split(self, rows: int = BLOCK_ROWS) -> list["Block"]:
         if len(self) <= rows:
             return [self]
-        return [self.take(part) for part in even_slices(len(self), rows)]
+        if rows not in self.memo:
+            self.memo[rows] = [self.take(part) for part in even_slices(len(self), rows)]
+        return list(self.memo[rows])
 
 
 def join_blocks(blocks: Sequence[Block]) -> Block:

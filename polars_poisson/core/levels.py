@@ -5,12 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from polars_poisson.core.errors import DataError, listing
 
 # A Float64 tells apart any two numbers of this many digits.
 _FLOAT_DIGITS = 15
+# Python is done with so many values before a Polars query has started.
+FEW_VALUES = 500
 
 
 def is_text(dtype: pl.DataType) -> bool:
@@ -64,7 +67,13 @@ def natural_key(text: pl.Expr) -> pl.Expr:
 
 def level_order(values: pl.Series) -> pl.Series:
     """The positions that put distinct values in level order, with null last."""
-    if not isinstance(values.dtype, pl.String | pl.Categorical):
+    if (
+        isinstance(dtype := values.dtype, pl.Enum)
+        and len(dtype.categories) + len(values) <= FEW_VALUES
+    ):
+        places = {level: k for k, level in enumerate([*dtype.categories.to_list(), None])}
+        return pl.Series(np.argsort([places[level] for level in values.to_list()]))
+    if not isinstance(dtype, pl.String | pl.Categorical):
         return values.arg_sort(nulls_last=True)
     text = values.cast(pl.String)
     if text.str.contains(r"^(?:[a-z][a-z_]*|)$").all():  # Compiling the key costs a millisecond.

@@ -22,20 +22,27 @@ from polars_poisson.data.reader import Batch
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
+def _amounts(block: Block) -> dict[str, Array]:
+    """What an entry adds to its cell even without events."""
+    mass, count = block.mass, block.multiplicity
+    exposure = (
+        scaled(block.exposure, mass)
+        if block.exposure is not None
+        else count
+        if mass is None
+        else mass
+    )
+    sums = {"exposure": exposure, "count": count}
+    return sums if block.risk is None else sums | {"risk": scaled(block.risk, mass)}
+
+
 def cell_sums(block: Block) -> dict[str, Array]:
     """What each entry adds to its cell, under the names of `Block`'s fields."""
-    mass, y = block.mass, floats(block.y)
-    events, count = scaled(y, mass), block.multiplicity
-    if block.square is not None:
-        square = block.square
-    else:
+    y, square = floats(block.y), block.square
+    events = scaled(y, block.mass)
+    if square is None:
         square = events * y if block.exposure is None else events * (y / block.exposure)
-    if block.exposure is not None:
-        exposure = scaled(block.exposure, mass)
-    else:
-        exposure = count if mass is None else mass
-    sums = {"y": events, "exposure": exposure, "count": count, "square": square}
-    return sums if block.risk is None else sums | {"risk": scaled(block.risk, mass)}
+    return {"y": events, "square": square, **_amounts(block)}
 
 
 def _identity(block: Block, exact: bool) -> dict[Any, Array]:
@@ -75,8 +82,16 @@ def _repeats(sample: Array, rows: int) -> bool:
 
 def _sums_by_key(sizes: Sequence[int], exact: bool, block: Block) -> tuple[Array, ...]:
     keys = joint_codes(block.codes, sizes) if sizes else np.zeros(len(block), np.int32)
-    scatter = Scatter(keys, math.prod(sizes))
-    return tuple(map(scatter, [block.multiplicity] if exact else cell_sums(block).values()))
+    scatter = Scatter(keys, size := math.prod(sizes))
+    if exact:
+        return (scatter(block.multiplicity),)
+    keyed = replace(block, codes=(keys,))
+    if (rows := keyed.with_events) is keyed:
+        return tuple(map(scatter, cell_sums(block).values()))
+    of_events, some = cell_sums(rows), Scatter(rows.codes[0], size)
+    sums = {name: some(of_events[name]) for name in ("y", "square")}
+    sums |= {name: scatter(own) for name, own in _amounts(block).items()}
+    return tuple(sums[name] for name in of_events)
 
 
 def dense_ids(codes: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, int]:

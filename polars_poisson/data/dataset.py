@@ -34,6 +34,7 @@ from polars_poisson.formula.syntax import quote
 from polars_poisson.formula.terms import Variable, factor_of
 
 T = TypeVar("T")
+_ROWS_PER_SAMPLED = 40
 
 
 def _checked_batch(
@@ -46,7 +47,7 @@ def _checked_batch(
     batch, _, _, failures = reading = reader(frame)
     if batch is None:
         return None, 0, None, failures
-    mark = imprint(batch, *shape, reading.key_sums(spec, frame)) if shape else None
+    mark = imprint(batch, *shape, reading.key_sums(spec, frame), sized=False) if shape else None
     return kernel(batch), len(batch.block), mark, failures
 
 
@@ -151,16 +152,23 @@ class Passes:
 
 @dataclass(frozen=True, eq=False)
 class Streamed:
-    """Blocks that are read from their source on every pass."""
+    """Blocks that are read from their source on every pass. `kept` is the first pass's sample."""
 
     passes: Passes
     encoding: Encoding
+    kept: tuple[Batch, ...] = ()
 
     def reduce(self, kernel: Callable[[Block], T], rows: int = BLOCK_ROWS) -> T:
         return self.passes.fold(partial(_over_blocks, self.encoding, kernel, rows))
 
     def sample(self, rows: int) -> Resident | None:
-        stride = self.passes.first_pass.kept // (4 * rows)
+        """A larger one than asked for, since it costs far less than the pass that it may save."""
+        count, total = sum(len(batch.block) for batch in self.kept), self.passes.first_pass.kept
+        if rows <= count <= total / 4:
+            stride = max(1, count // max(4 * rows, total // _ROWS_PER_SAMPLED))
+            blocks = [_sampled(self.encoding, stride, batch)[0] for batch in self.kept]
+            return Resident([join_blocks(blocks)])
+        stride = total // (4 * rows)
         if stride < 4 or isinstance(self.passes.input, Partitions):
             return None
         return Resident([join_blocks(self.passes.fold(partial(_sampled, self.encoding, stride)))])
@@ -332,9 +340,10 @@ def prepare(
     blocks = resident(encoding, pile.batches) if pile.batches else None
     cells = pile.batches[0] if pile.has_cells else None
     held = blocks if cells or isinstance(source, InMemory) else None
-    return Dataset(passes, encoding, totals, budget, cells, held), blocks or Streamed(
-        passes, encoding
+    source_of_blocks = blocks or Streamed(
+        passes, encoding, pile.sample.batches if pile.sample else ()
     )
+    return Dataset(passes, encoding, totals, budget, cells, held), source_of_blocks
 
 
 def check_events(spec: Spec, totals: Totals) -> None:

@@ -9,6 +9,7 @@ import polars as pl
 from polars_poisson.core.arrays import Array, even_slices, thinned
 from polars_poisson.core.blocks import BLOCK_ROWS
 from polars_poisson.core.columns import unnamed
+from polars_poisson.core.levels import FEW_VALUES, is_text
 
 _HASH_SAMPLE = 4_096
 _HASH_SLOTS = 2**16
@@ -28,15 +29,17 @@ def code_type(size: int) -> type[np.integer]:
 def factorize(series: pl.Series) -> Factor:
     """Code a column that has no nulls."""
     dtype, series = series.dtype, unnamed(series)
+    if len(series) <= FEW_VALUES and is_text(dtype):
+        return _of_few(series)
     if isinstance(dtype, pl.Enum):
         return Factor(series.to_physical().to_numpy(), dtype.categories.cast(dtype))
     if dtype == pl.Boolean:
         return Factor(series.to_numpy().view(np.uint8), pl.Series([False, True]))
     if isinstance(dtype, pl.Categorical):
         values = series.unique()
-        places = values.to_physical().to_numpy()
-        table = np.zeros(places.max(initial=0) + 1, code_type(len(values)))
-        table[places] = np.arange(len(values))
+        ids = values.to_physical().to_numpy()
+        table = np.zeros(ids.max(initial=0) + 1, code_type(len(values)))
+        table[ids] = np.arange(len(values))
         return Factor(table.take(series.to_physical().to_numpy()), values.cast(pl.String))
     if len(series) and dtype.is_integer() and dtype not in (pl.Int128, pl.UInt128):
         numbers = series.to_numpy()
@@ -47,6 +50,17 @@ def factorize(series: pl.Series) -> Factor:
             )
             return Factor(codes, pl.Series(low + np.arange(size, dtype=numbers.dtype)))
     return _by_hash(series) if len(series) > 8 * _HASH_SAMPLE else _by_dictionary(series)
+
+
+def _of_few(series: pl.Series) -> Factor:
+    texts, dtype = series.to_list(), series.dtype
+    if isinstance(dtype, pl.Enum) and len(dtype.categories) <= FEW_VALUES:
+        levels, values = dtype.categories.to_list(), dtype.categories.cast(dtype)
+    else:
+        levels = sorted(set(texts))
+        values = pl.Series(levels, dtype=dtype if isinstance(dtype, pl.Enum) else pl.String)
+    places = {text: k for k, text in enumerate(levels)}
+    return Factor(np.array([places[text] for text in texts], code_type(len(levels))), values)
 
 
 def _by_dictionary(series: pl.Series) -> Factor:

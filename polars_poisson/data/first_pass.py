@@ -11,58 +11,19 @@ import polars as pl
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.blocks import BLOCK_ROWS
 from polars_poisson.core.errors import DataError, printable
-from polars_poisson.core.parallel import fold, merge, merge_all
-from polars_poisson.data.cells import as_cells, to_cells, would_shrink
+from polars_poisson.core.parallel import fold, merge
+from polars_poisson.data.cells import to_cells, would_shrink
 from polars_poisson.data.contract import Contract
 from polars_poisson.data.keyed_sums import KeyedSums
-from polars_poisson.data.reader import Batch, Reader, join_batches
+from polars_poisson.data.pile import Pile
+from polars_poisson.data.reader import Reader
 from polars_poisson.data.rules import Failures
 from polars_poisson.data.sampling import Sampling, count_units
 from polars_poisson.data.sources import InMemory, Input, Partitions, Selection
 from polars_poisson.data.spec import Spec
-from polars_poisson.data.totals import Ends, LevelTotals, Totals, imprint, level_totals, row_totals
+from polars_poisson.data.totals import Ends, Totals, imprint, row_totals
 
 MEMORY_BUDGET = 400_000_000
-
-
-@dataclass(frozen=True)
-class Pile:
-    """Batches held in memory. Past the budget they spill, and only level totals remain."""
-
-    exact: bool
-    budget: float
-    batches: tuple[Batch, ...] = ()
-    has_cells: bool = False
-    spilled: tuple[LevelTotals, ...] | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(batch.block.nbytes for batch in self.batches)
-
-    def level_totals(self) -> tuple[LevelTotals, ...]:
-        return merge_all([self.spilled, *map(level_totals, self.batches)]) or ()
-
-    def spill(self) -> "Pile":
-        return Pile(self.exact, self.budget, spilled=self.level_totals())
-
-    def compacted(self) -> "Pile":
-        if not self.has_cells or len(self.batches) == 1:
-            return self
-        joined = join_batches([as_cells(batch, self.exact) for batch in self.batches])
-        return replace(self, batches=(to_cells(joined, self.exact),))
-
-    def __add__(self, other: "Pile") -> "Pile":
-        pile = replace(
-            self,
-            batches=self.batches + other.batches,
-            has_cells=self.has_cells or other.has_cells,
-            spilled=merge(self.spilled, other.spilled),
-        )
-        # Merging needs room of its own, so cells get a third of the budget.
-        if pile.spilled is not None or pile.nbytes > self.budget / (3 if pile.has_cells else 1):
-            return pile.spill()
-        lengths = [len(batch.block) for batch in pile.batches]
-        return pile.compacted() if sum(lengths) > 2 * lengths[0] + 8 * BLOCK_ROWS else pile
 
 
 @dataclass(frozen=True)
@@ -122,7 +83,7 @@ def _first_pass_batch(
         batch = to_cells(batch, not spec.family.sums_suffice)
     pile = empty and replace(empty, batches=(batch,), has_cells=shrinks)
     shape = len(batch.levels), len(batch.numbers)
-    mark = imprint(batch, *shape, reading.key_sums(spec, frame)) if may_change else None
+    mark = imprint(batch, *shape, reading.key_sums(spec, frame), sized=True) if may_change else None
     return FirstPass(
         frame.height, dropped, failures, Ends.of(block), sums, mark, block.nbytes, pile, units
     )
@@ -132,7 +93,7 @@ def _sums_only(kernel: Kernel, frame: pl.DataFrame) -> FirstPass:
     """A worker sends cells, but never rows."""
     found = kernel(frame)
     return (
-        replace(found, pile=found.pile.spill())
+        replace(found, pile=replace(found.pile, keeps_sample=False).spill())
         if found.pile and not found.pile.has_cells
         else found
     )

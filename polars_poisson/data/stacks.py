@@ -33,7 +33,7 @@ from polars_poisson.formula.encoding import Encoding
 
 # Past these a group is as quick to fit by itself, with factors kept as codes.
 _MAX_WIDTH, _MAX_VALUES = 64, 100_000
-_CHUNK_VALUES = 1_200_000
+_CHUNK_VALUES = 800_000
 
 
 def can_stack(spec: Spec) -> bool:
@@ -63,7 +63,8 @@ class ShardRows:
         batch, kept, _, failures = reader(InMemory(shard.frame).whole(reader.selection))
         failures.raise_if_any()
         runs = shard.runs if kept is None else Runs(shard.runs.ids[kept], len(shard.runs.sizes))
-        return None if batch is None else cls(shard, spec, batch, kept, runs)
+        # Sorted at once, while a column is in cache. That is far quicker than a stack at a time.
+        return None if batch is None else cls(shard, spec, batch.take(runs.order), kept, runs)
 
     def shared_encoding(self) -> Encoding | None:
         """With the levels of all groups, and no bases yet. None if it cannot serve."""
@@ -97,14 +98,15 @@ class ShardRows:
     def key(self, name: str) -> Factor:
         if name not in self._keys:
             column = self.shard.frame.get_column(name)
-            self._keys[name] = factorize(column if self.kept is None else column.filter(self.kept))
+            codes, values = factorize(column if self.kept is None else column.filter(self.kept))
+            self._keys[name] = Factor(codes.take(self.runs.order), values)
         return self._keys[name]
 
     def stacked(self, groups: Array, encoding: Encoding) -> "StackData":
         """Learns a basis for each group, unless the encoding has them already."""
         sizes = self.runs.sizes[groups, None]
         places = np.arange(sizes.max())
-        rows = self.runs.order.take(self.runs.starts[groups, None] + np.minimum(places, sizes - 1))
+        rows = self.runs.starts[groups, None] + np.minimum(places, sizes - 1)
         block = self.batch.block.take(rows)
         block = replace(block, y=floats(block.y), freq=scaled(floats(places < sizes), block.freq))
         batch = replace(self.batch, block=block)

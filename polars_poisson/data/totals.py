@@ -1,14 +1,24 @@
 """Sums over rows that no coefficient enters: likelihood constants, level totals, an imprint."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from polars_poisson.core.arrays import Array, Scatter, floats, scaled, total
+from polars_poisson.core.arrays import (
+    Array,
+    Scatter,
+    floats,
+    joint_codes,
+    look_up,
+    or_ones,
+    scaled,
+    total,
+)
 from polars_poisson.core.blocks import BLOCK_ROWS, Block
 from polars_poisson.core.group_axis import PerGroup
 from polars_poisson.core.levels import labels
@@ -18,7 +28,7 @@ from polars_poisson.data.factors import unify
 from polars_poisson.data.reader import Batch
 from polars_poisson.families.special import saturated_terms
 
-_TABLED_COUNTS = 2_048
+_TABLED_COUNTS, _BUNDLE_CELLS = 2_048, 8_192
 # A number this many times its own range from zero is nearly collinear with a constant.
 _FAR = 20
 # The imprints of the same rows differ by less than this share, in whatever order they come.
@@ -43,21 +53,22 @@ def _count_tables() -> tuple[Array, Array]:
 
 
 def row_totals(whole: bool, block: Block) -> Totals:
-    y, mass = floats(block.y), block.mass
-    if (whole or block.y.dtype.kind != "f") and y.max() < _TABLED_COUNTS:
-        index = block.y.astype(np.intp, copy=False)
+    rows, length = replace(block, codes=(), values=()).with_events, block.y.shape[-1]
+    y, mass = floats(rows.y), rows.mass
+    if (whole or rows.y.dtype.kind != "f") and y.max(initial=0) < _TABLED_COUNTS:
+        index = rows.y.astype(np.intp, copy=False)
         y_log_y, saturated = (table.take(index) for table in _count_tables())
     else:
         y_log_y, saturated = saturated_terms(y)
     events = scaled(y, mass)
-    if block.exposure is None:
-        exposure, y_log_exposure = y.shape[-1] if mass is None else total(mass), 0.0
+    if rows.exposure is None:
+        exposure, y_log_exposure = total(risk) if (risk := block.mass) is not None else length, 0.0
     else:
-        exposure = total(block.exposure, mass)
-        y_log_exposure = total(np.log(block.exposure), events)
+        exposure = total(or_ones(block.exposure, y), block.mass)
+        y_log_exposure = total(np.log(rows.exposure), events)
     return Totals(
-        nobs=y.shape[-1] if block.freq is None else total(block.freq),
-        zeros=y.shape[-1] - np.count_nonzero(block.y, axis=-1 if y.ndim > 1 else None),
+        nobs=length if block.freq is None else total(block.freq),
+        zeros=length - np.count_nonzero(rows.y, axis=-1 if y.ndim > 1 else None),
         events=total(events),
         exposure=exposure,
         y_log_exposure=y_log_exposure,
@@ -92,45 +103,69 @@ def risk_and_events(block: Block) -> tuple[Array, Array]:
     return exposure, scaled(floats(block.y), mass)
 
 
-def _by_level(sizes: list[int], block: Block) -> tuple[Any, ...]:
-    amounts = risk_and_events(block)
-    return tuple(
-        tuple(map(Scatter(*pair), amounts)) for pair in zip(block.codes, sizes, strict=True)
-    )
+def _by_level(sizes: list[int], bundles: list[list[int]], block: Block) -> tuple[Any, ...]:
+    amounts, tables = risk_and_events(block), []
+    for bundle in bundles:
+        scatter = Scatter(_bundled(block, bundle, sizes), math.prod(sizes[k] for k in bundle))
+        tables.append(tuple(map(scatter, amounts)))
+    return tuple(tables)
+
+
+def _bundled(block: Block, bundle: list[int], sizes: list[int]) -> Array:
+    codes = [block.codes[k] for k in bundle]
+    return joint_codes(codes, [sizes[k] for k in bundle]) if codes[1:] else codes[0]
+
+
+def _bundles(sizes: list[int], rows: int) -> list[list[int]]:
+    """Factors that are taken together, by their combinations, which must be few beside the rows."""
+    bundles, cells = list[list[int]](), min(_BUNDLE_CELLS, rows // 32)
+    for k, size in enumerate(sizes):
+        if bundles and size > 1 and size * math.prod(sizes[i] for i in bundles[-1]) <= cells:
+            bundles[-1].append(k)
+        else:
+            bundles.append([k])
+    return bundles
 
 
 def level_totals(batch: Batch) -> tuple[LevelTotals, ...]:
     if not batch.levels:
         return ()
-    sizes = [len(values) for values in batch.levels.values()]
-    sums = fold(partial(_by_level, sizes), batch.block.split(max(2 * BLOCK_ROWS, *sizes)))
+    sizes, block = [len(values) for values in batch.levels.values()], batch.block
+    bundles, sums = _bundles(sizes, len(block)), list[Any]()
+    tables = fold(partial(_by_level, sizes, bundles), block.split(max(2 * BLOCK_ROWS, *sizes)))
+    for bundle, pair in zip(bundles, tables, strict=True):
+        cubes = [own.reshape([sizes[k] for k in bundle], order="F") for own in pair]
+        for axis in range(len(bundle)):
+            others = tuple(k for k in range(len(bundle)) if k != axis)
+            sums.append([cube.sum(axis=others) for cube in cubes] if others else pair)
     found = [
         LevelTotals(values, *pair) for values, pair in zip(batch.levels.values(), sums, strict=True)
     ]
     return tuple(t if t.exposure.all() else t.take(np.flatnonzero(t.exposure)) for t in found)
 
 
-def imprint(batch: Batch, factors: int, numbers: int, keys: list[float]) -> Array:
+def imprint(batch: Batch, factors: int, numbers: int, keys: list[float], *, sized: bool) -> Array:
     """Sums that are equal for rows and their cells, in any order, and move if the data does.
 
-    Row 0 holds the sums and row 1 their sizes, against which rounding is judged.
+    Row 0 holds the sums and, if `sized`, row 1 their sizes, against which rounding is judged.
     """
     hashes = (labels(values).hash().to_numpy() for values in list(batch.levels.values())[:factors])
     noise = [1 + (hashed >> np.uint64(11)) / 2.0**53 for hashed in hashes]
+    sizes = list(map(len, noise))
+    bundles = _bundles(sizes, len(batch.block))
+    tables = [reduce(np.add.outer, [noise[k] for k in own]).ravel("F") for own in bundles]
 
     def kernel(block: Block) -> Array:
         sums, mark = cell_sums(block), np.ones(len(block))
-        for table, codes in zip(noise, block.codes, strict=False):
-            mark += table.take(codes)
+        for table, bundle in zip(tables, bundles, strict=True):
+            mark += look_up(table, _bundled(block, bundle, sizes))
         mark *= mark
         plain = [total(mark, values) for values in sums.values()]
         mark *= sums["count"] + sums["y"]
         values = list(map(floats, block.values[:numbers]))
+        found = plain + [total(x, mark) for x in values]
         return np.array(
-            [
-                plain + [total(x, mark) for x in values],
-                plain + [total(np.abs(x), mark) for x in values],
-            ]
+            [found, plain + [total(np.abs(x), mark) for x in values] if sized else found]
         )
 
     return np.hstack([fold(kernel, batch.block.split()), [keys, keys]])

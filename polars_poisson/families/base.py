@@ -125,6 +125,11 @@ class Family(RowModel, ABC):
         """Needed by a family that `takes_shrinkage`."""
         raise NotImplementedError
 
+    def moved_terms(self, block: Block, eta: Array, moves: Array) -> tuple[Array, Array]:
+        """For each column of moves of a lone predictor, the rise in loss and the rows' scores."""
+        moved = self.terms(block, [eta + moves.T])
+        return moved.loss - self.terms(block, [eta]).loss, moved.scores[0].T
+
     def scores(self, block: Block, etas: Sequence[Array]) -> tuple[Array, ...]:
         return self.terms(block, etas).scores
 

@@ -1,16 +1,17 @@
 """The Poisson family, and its quasi-likelihood twin."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from polars_poisson.core.arrays import Array, floats, scaled, total
 from polars_poisson.core.blocks import Block
-from polars_poisson.core.group_axis import revised
+from polars_poisson.core.group_axis import PerGroup, revised
 from polars_poisson.families.base import Family
 from polars_poisson.families.special import (
+    TINY,
     count_mean,
     finite_log1p,
     log_probability,
@@ -21,8 +22,20 @@ from polars_poisson.solver.climbing import Problem, climb, climb_cold
 from polars_poisson.solver.objective import CurvatureSlopes, RowTerms
 from polars_poisson.solver.solution import Predictor, Solution
 
-# log costs a third of log1p, and for such counts it loses no digit of the loss that matters.
-_MANY_ROWS, _SMALL_COUNT, _JUST_ABOVE_ONE = 4_096, 1_000, 1 + 2.0**-52
+# For such counts the loss needs no log of a mean, and loses no digit that matters without it.
+_MANY_ROWS, _SMALL_COUNT = 4_096, 1_000
+
+
+def _gain_of_saturation(block: Block) -> PerGroup:
+    """The total of y log(y / exposure), which no coefficient changes. NaN for large counts."""
+    if _gain_of_saturation not in block.memo:
+        rows, gain = replace(block, codes=(), values=()).with_events, np.nan
+        if rows.y.max(initial=0) < _SMALL_COUNT:
+            rates = np.maximum(y := floats(rows.y), TINY)
+            rates = rates if rows.exposure is None else rates / rows.exposure
+            gain = total(np.log(rates, out=rates), scaled(y, rows.mass))
+        block.memo[_gain_of_saturation] = gain
+    return block.memo[_gain_of_saturation]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +50,14 @@ class Poisson(Family):
         residual = y - mean
         ratio, score = residual / mean, scaled(residual, mass)
         pearson = total(ratio, score)
-        if y.size > _MANY_ROWS and block.y.max() < _SMALL_COUNT:
-            logs = np.log(np.add(ratio, _JUST_ABOVE_ONE, out=ratio), out=ratio)
-        else:
-            logs = finite_log1p(ratio)
-        loss = 2 * (total(logs, scaled(y, mass)) - total(score))
+        gain = (
+            _gain_of_saturation(block) - total(etas[0], scaled(y, mass))
+            if y.size > _MANY_ROWS
+            else np.nan
+        )
+        if not np.isfinite(gain).all():
+            gain = total(finite_log1p(ratio), scaled(y, mass))
+        loss = 2 * (gain - total(score))
         if block.square is not None:  # The rows also scatter within their cells.
             within = np.maximum(scaled(block.square, block.exposure) - y * y, 0)
             pearson += total(within / mean)
@@ -56,7 +72,14 @@ class Poisson(Family):
             warm, ~warm.converged, lambda pick: self.from_scratch(*pick((problem, predictors)))
         )
 
-    # These two cost far less than the loss does.
+    # These three cost far less than the loss does.
+    def moved_terms(self, block: Block, eta: Array, moves: Array) -> tuple[Array, Array]:
+        events, mean = scaled(floats(block.y), block.mass), self.curvature(block, [eta])
+        gain, ratios = np.dot(events, moves), np.exp(moves, out=moves)
+        rise = 2 * (np.dot(mean, ratios) - mean.sum() - gain)
+        ratios *= -mean[:, None]
+        return rise, np.add(ratios, events[:, None], out=ratios)
+
     def scores(self, block: Block, etas: Sequence[Array]) -> tuple[Array, ...]:
         return (scaled(block.y - count_mean(etas[0], block.exposure), block.mass),)
 

@@ -24,7 +24,8 @@ def count_mean(eta: Array, exposure: Array | None) -> Array:
 
 def positive_mean(eta: Array, exposure: Array | None) -> Array:
     mean = count_mean(eta, exposure)
-    np.maximum(mean, TINY, out=mean)
+    if not mean.min(initial=TINY) >= TINY:  # Looking costs a fifth of clipping.
+        np.maximum(mean, TINY, out=mean)
     return mean
 
 

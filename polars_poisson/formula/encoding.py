@@ -12,6 +12,7 @@ import polars as pl
 
 from polars_poisson.core.arrays import Array
 from polars_poisson.core.blocks import Coding, Term
+from polars_poisson.core.levels import FEW_VALUES
 from polars_poisson.formula.bases import Basis, Smooth
 from polars_poisson.formula.terms import Part, Variable, term_name
 
@@ -75,8 +76,12 @@ class Learnt:
         """Each label's place among the levels, or else the spare code, or -1."""
         if self.levels is not None and labels.equals(self.levels):
             return np.arange(len(labels))
+        other = self.size - 1 if self.has_spare else -1
+        if len(labels) + self.size <= FEW_VALUES:
+            places = {label: k for k, label in enumerate(self.labels)}
+            return np.array([places.get(label, other) for label in labels.to_list()], np.int64)
         codes = labels.cast(self._dtype, strict=False).to_physical()
-        return codes.cast(pl.Int64).fill_null(self.size - 1 if self.has_spare else -1).to_numpy()
+        return codes.cast(pl.Int64).fill_null(other).to_numpy()
 
 
 class Coefficient(NamedTuple):
@@ -144,8 +149,7 @@ class Encoding:
 
     def columns(self, term: int) -> Array:
         """Those of a term of the first part."""
-        sizes = [math.prod(self.shape(0, k)) for k in range(term + 1)]
-        return np.arange(sizes[-1]) + sum(sizes[:-1]) + self.parts[0].intercept
+        return np.arange(*self._starts[0][term : term + 2])
 
     def places(self, random: int) -> Array:
         """Where a random factor's effects are in the vector of coefficients."""
@@ -174,14 +178,26 @@ class Encoding:
 
     def shape(self, part: int, term: int) -> list[int]:
         """How many columns each variable of a term contributes."""
-        if self.parts[part].terms[term] == (self.lead,):
-            return [0]
-        pairs = zip(self.parts[part].terms[term], self.codings[part][term], strict=True)
-        return [self.learnt[i].size - (self.learnt[i].is_factor and c != "full") for i, c in pairs]
+        return self._shapes[part][term]
+
+    @cached_property
+    def _shapes(self) -> list[list[list[int]]]:
+        def shape(term: tuple[int, ...], codings: tuple[Coding, ...]) -> list[int]:
+            pairs = zip((self.learnt[i] for i in term), codings, strict=True)
+            sizes = [item.size - (item.is_factor and own != "full") for item, own in pairs]
+            return [0] if term == (self.lead,) else sizes
+
+        return [
+            list(map(shape, p.terms, own)) for p, own in zip(self.parts, self.codings, strict=True)
+        ]
+
+    @cached_property
+    def _starts(self) -> list[list[int]]:
+        pairs = zip(self.parts, self._shapes, strict=True)
+        return [list(accumulate(map(math.prod, own), initial=int(p.intercept))) for p, own in pairs]
 
     def width(self, part: int) -> int:
-        terms = range(len(self.parts[part].terms))
-        return self.parts[part].intercept + sum(math.prod(self.shape(part, t)) for t in terms)
+        return self._starts[part][-1]
 
     @property
     def total_width(self) -> int:

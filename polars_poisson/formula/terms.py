@@ -1,22 +1,24 @@
 """R's algebra of model terms, and the variables that they are made of."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import or_
 from typing import Literal
 
 import polars as pl
 
 from polars_poisson.core.blocks import Coding
+from polars_poisson.core.errors import UsageError
 from polars_poisson.core.levels import is_text
 from polars_poisson.formula.compiler import Compiler, Schema, arguments, constant, increasing
 from polars_poisson.formula.syntax import Node, parse_expression, parse_formula
 
 MAX_TERMS = 5_000
 MAX_DEGREE = 50
-_PI = repr(math.pi)
+_PI, _ANY_ENUM = repr(math.pi), pl.Enum([])
 _MAX_PAIRINGS, _MAX_KNOTS = 1_000_000, 500
 
 VariableKind = Literal["factor", "number", "score", "scale", "poly", "ns", "s"]
@@ -70,7 +72,7 @@ class Part:
         Without an intercept, the first factor of the model keeps all its levels. So does
         every factor of a shrunk term.
         """
-        earlier = [{factor} for factor in self.absorbed]
+        holding = defaultdict[int, list[set[int]]](list, {i: [{i}] for i in self.absorbed})
         constant_spanned, result = self.intercept, []
         for index, term in enumerate(self.terms):
             if index in self.shrunk:
@@ -79,12 +81,13 @@ class Part:
             codings: list[Coding] = []
             for position in term:
                 rest = set(term) - {position}
-                spanned = not rest or any(rest <= other for other in earlier)
+                spanned = not rest or any(rest <= other for other in holding[min(rest)])
                 if not constant_spanned and variables[position].kind == "factor":
                     spanned, constant_spanned = False, True
                 codings.append("treatment" if spanned else "full")
             result.append(tuple(codings))
-            earlier.append(set(term))
+            for position in term:
+                holding[position].append(set(term))
         return result
 
 
@@ -134,6 +137,22 @@ def read_formula(
     reserved: Collection[str] = (),
 ) -> Formula:
     """Parse and expand a formula. `factors` are read as such; `.` leaves out `reserved`."""
+    if not isinstance(text, str) or not isinstance(zero, str | None):
+        raise UsageError("A formula is text, such as 'claims ~ age + region'.")
+    # An Enum's levels are slow to hash, and say nothing of the terms.
+    columns = tuple((n, _ANY_ENUM if isinstance(t, pl.Enum) else t) for n, t in schema.items())
+    return _read(text, columns, zero, tuple(factors), tuple(reserved))
+
+
+@lru_cache(maxsize=32)
+def _read(
+    text: str,
+    columns: tuple[tuple[str, pl.DataType], ...],
+    zero: str | None,
+    factors: tuple[str, ...],
+    reserved: tuple[str, ...],
+) -> Formula:
+    schema = dict(columns)
     response, right = (_with_pi(side, schema) for side in parse_formula(text))
     Compiler(schema).number(response)
     if not list(response.names()):

@@ -38,16 +38,6 @@ class _Part:
         """For each row, how much of each shape its predictor has."""
         return np.column_stack(list(map(products.predict, self.pieces)))
 
-    def transposed(self, products: Products, rows: slice, values: Array) -> Array:
-        """X'v for each column of `values`, but for the multipliers."""
-        layout, ones = products.layout, np.ones(len(values))
-        sums = np.zeros((layout.length, values.shape[1]))
-        sums[layout.dense_columns] = products.dense[:, rows] @ values
-        for sheet, key, scale in zip(layout.sheets, products.keys, products.scales, strict=True):
-            cells = Scatter(key[rows], sheet.size)(ones if scale is None else scale[rows], values)
-            sums[sheet.columns] = sheet.cells_to_columns.T @ cells
-        return sums[: layout.width]
-
 
 class Curve:
     def __init__(self, solution: Solution, axis: Axis, vanishing: Vanishing | None) -> None:
@@ -90,8 +80,8 @@ class Curve:
                 mean *= block.mass[rows, None]
             events += np.ones(len(mean)) @ mean
             slopes = self.family.log_mean_slopes(etas, exposure)
-            for part, x, slope, sums in zip(self.parts, products, slopes, columns, strict=True):
-                sums += part.transposed(x, rows, mean if slope is None else mean * slope)
+            for x, slope, sums in zip(products, slopes, columns, strict=True):
+                sums += x.transposed_each(mean if slope is None else mean * slope, rows)
             for places, levels in zip(layout.effects, products[0].levels, strict=True):
                 seen, codes = np.unique(levels[rows], return_inverse=True)
                 effects[places][seen] += Scatter(codes, len(seen))(np.ones(len(mean)), mean)

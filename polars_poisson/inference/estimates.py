@@ -1,9 +1,9 @@
 """Everything that a fit knows without its rows: for one model, or for a stack of groups."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import polars as pl
@@ -22,6 +22,8 @@ from polars_poisson.solver.products import Ray
 from polars_poisson.solver.solution import Predictor, Solution
 
 _MANY_ROWS = 10**9
+# Up to so many columns, and rows times columns, it is quickest to hold every column in full.
+_SMALL_WIDTH, _SMALL_ENTRIES = 64, 40_000
 # A function feels the separation if its terms cancel along the probe to no less than this share.
 _FELT = 1e-7
 
@@ -43,13 +45,25 @@ def design_of(
     sum_coded: bool = False,
     stacked: bool = False,
 ) -> Design:
-    absorbed = [encoding.slots[i] for i in encoding.parts[part].absorbed]
-    terms, sizes = encoding.design_terms(part, sum_coded=sum_coded), encoding.sizes
-    if encoding.lead is not None:
-        return Design(Layout(terms, sizes, [encoding.slots[encoding.lead]], sheet_cells=0))
-    return Design(
-        Layout(terms, sizes, expand=True) if stacked else lay_out(terms, sizes, absorbed, rows)
-    )
+    width = encoding.width(part)
+    expand = stacked or (width <= _SMALL_WIDTH and rows * width <= _SMALL_ENTRIES)
+    form = tuple((item.is_factor, item.size) for item in encoding.learnt)
+    # Laying out a small model takes a tenth of its fit, and such fits come in thousands.
+    known = _small_designs(encoding.parts[part], form, encoding.lead) if expand else {}
+    if sum_coded not in known:
+        terms, sizes = encoding.design_terms(part, sum_coded=sum_coded), encoding.sizes
+        absorbed = [encoding.slots[i] for i in encoding.parts[part].absorbed]
+        if encoding.lead is not None:
+            layout = Layout(terms, sizes, [encoding.slots[encoding.lead]], sheet_cells=0)
+        else:
+            layout = lay_out(terms, sizes, absorbed, expand=expand)
+        known[sum_coded] = Design(layout)
+    return known[sum_coded]
+
+
+@lru_cache(maxsize=64)
+def _small_designs(*form: Hashable) -> dict[bool, Design]:
+    return {}
 
 
 def owned_columns(design: Design, totals: Sequence[LevelTotals], groups: int) -> Array:

@@ -11,6 +11,7 @@ from polars_poisson.core.arrays import Array
 from polars_poisson.core.errors import FitError, UsageError, warn
 from polars_poisson.core.progress import tracked
 from polars_poisson.data.dataset import Dataset
+from polars_poisson.inference import joint_profile
 from polars_poisson.inference.covariance.base import ModelBased
 from polars_poisson.inference.estimates import Estimates, Status
 from polars_poisson.inference.refit import problem_of, recoded, restricted
@@ -199,6 +200,18 @@ def profile_limits(estimates: Estimates, dataset: Dataset, conf_level: float) ->
         columns = np.flatnonzero(
             np.isin(estimates.status, (Status.OK, Status.SEPARATED)) & estimates.is_listed
         ).tolist()
+        own = np.arange(width)
+        plain = [
+            k
+            for k in columns
+            if estimates.status[k] == Status.OK and not estimates.centring_reaches(own == k)
+        ]
+        if joint_profile.can_serve(estimates.solution):
+            source, root = fitted(False)[1].source, z * estimates.statistics.scale
+            limits[plain] = joint_profile.joint_limits(
+                source, estimates.solution, np.array(plain, int), root
+            )
+        columns = [k for k in columns if np.isnan(limits[k]).any()]
         for column in tracked(columns, "Profiling", len(columns)):
             try:
                 with np.errstate(all="ignore"):

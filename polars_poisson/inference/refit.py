@@ -23,7 +23,7 @@ from polars_poisson.solver.shrinkage.records import Shrinking, ShrunkTerm
 from polars_poisson.solver.solution import Predictor, Solution, free_part, free_slices
 from polars_poisson.solver.solve import solve
 from polars_poisson.solver.systems.absorbed import gather
-from polars_poisson.solver.systems.dense import Tables, cross_tables, joint_matrix
+from polars_poisson.solver.systems.dense import WIDE, Tables, cross_tables, joint_matrix
 from polars_poisson.solver.systems.level_system import Effort, LevelSystem, Weighed
 
 _CHEAP_PASS_ROWS = 100_000
@@ -59,6 +59,8 @@ def problem_of(data: FitData, source: Source, *, sum_coded: bool = False) -> Pro
             design_of(encoding, k, rows, sum_coded=sum_coded) for k in range(len(parts))
         )
         precision = _OF_CHEAP if rows <= _CHEAP_PASS_ROWS else _OF_COSTLY
+        if precision is _OF_CHEAP and len(designs[0].dense_slots) > WIDE:
+            precision = _OF_STACK
         problem = Problem(source, data.spec.family, designs, rate, mean, precision)
         return replace(problem, shrinking=_shrinking(data, rows))
     designs = tuple(design_of(encoding, k, stacked=True) for k in range(len(parts)))

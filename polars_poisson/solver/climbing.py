@@ -18,8 +18,14 @@ from polars_poisson.solver.products import Products
 from polars_poisson.solver.rank import reconditioned
 from polars_poisson.solver.shrinkage.records import Shrinking
 from polars_poisson.solver.solution import Predictor, Solution
-from polars_poisson.solver.systems.dense import DenseSystem, Tables, cross_tables, joint_matrix
-from polars_poisson.solver.systems.guided import GuidedSystem
+from polars_poisson.solver.systems.dense import (
+    WIDE,
+    DenseSystem,
+    Tables,
+    cross_tables,
+    joint_matrix,
+)
+from polars_poisson.solver.systems.guided import GuidedSystem, Pilot
 
 if TYPE_CHECKING:
     from polars_poisson.families.base import Family
@@ -35,13 +41,6 @@ _SMALL_MEAN, _SMALL_MEAN_OF_STACK = 2, 20
 _LONGEST_FIRST_STEP = 4
 # Fits the means again under a model, or keeps them, and gives rows with those as their exposure.
 Refit = Callable[[RowModel | None], Source]
-
-
-class Pilot(NamedTuple):
-    """A sample that has been fitted, and how far its fit is likely to be from that of all rows."""
-
-    sample: Source
-    distance: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,15 +98,20 @@ def climb(
     precision = replace(problem.precision, accept_boundary=not family.has_maximum)
     is_costly = bool(layout.sheets) or layout.width > _COSTLY_COLUMNS or precision.loss_only
     is_costly &= isinstance(source, Resident) and source.length > _COSTLY_ROWS
+    is_costly |= len(layout.dense_columns) > WIDE
     iterations, reuse = 0, precision.change if is_costly else None
     for attempt in range(_RECONDITIONINGS + 1):
         may_halt = len(predictors) == 1 and attempt < _RECONDITIONINGS
         may_halt &= not (problem.is_stacked or problem.penalty)
-        system = DenseSystem(source, predictors, may_halt=may_halt, reuse_above=reuse)
+        system = DenseSystem(
+            source, predictors, may_halt=may_halt, reuse_above=reuse, single=problem.is_pilot
+        )
         if problem.pilot and not (
             attempt or problem.penalty or precision.rough or precision.loss_only
         ):
-            system = GuidedSystem(source, predictors, *problem.pilot, may_halt=may_halt)
+            system = GuidedSystem(
+                source, predictors, problem.pilot, precision.change, may_halt=may_halt
+            )
         ascent = maximise(
             Objective(system, family, problem.penalty), system.origin, precision, limit
         )

@@ -19,7 +19,10 @@ from polars_poisson.core.blocks import BLOCK_ROWS, Coding, Term
 
 # Two sheets of this many cells have a cross table that still fits a core's cache.
 SHEET_CELLS = 360
-_DENSE_MAP_ENTRIES = 40_000
+# The tables of so many cells in all take 25 MB. BLAS multiplies the second many columns by as many
+# others in the time that one pair of sheets takes.
+_ALL_CELLS, _COLUMNS_PER_SHEET, _OPEN_SHEETS = 2_500, 7, 50
+_DENSE_MAP_ENTRIES, _DENSE_PAIR_ENTRIES = 40_000, 3_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,21 @@ class Sheet:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @cached_property
+    def indicators(self) -> Array:
+        matrix = self.cells_to_columns.T
+        return np.ascontiguousarray(matrix if isinstance(matrix, np.ndarray) else matrix.toarray())
+
+    @cached_property
+    def columns_to_cells(self) -> Any:
+        """The transpose, in the form that multiplies a table of cells by cells quickest."""
+        matrix = self.cells_to_columns.T
+        return (
+            scipy.sparse.csr_array(matrix)
+            if math.prod(matrix.shape) > _DENSE_PAIR_ENTRIES
+            else matrix
+        )
 
 
 def _coding_matrix(size: int, coding: Coding, sparse: bool) -> Any:
@@ -59,20 +77,26 @@ def _sheet(terms: Sequence[Term], sizes: Sequence[int]) -> Sheet:
     return Sheet(factors, shape, terms[0].values, columns, joined)
 
 
+def _cells(terms: Sequence[Term], sizes: Sequence[int]) -> int:
+    return math.prod(sizes[factor] for factor in {f for term in terms for f in term.factors})
+
+
 def _packed(terms: Sequence[Term], sizes: Sequence[int], limit: int) -> list[list[Term]]:
     """First-fit packing of terms into sheets, largest first."""
-
-    def cells(*together: Term) -> int:
-        return math.prod(sizes[factor] for factor in {f for t in together for f in t.factors})
-
     sheets: list[list[Term]] = []
-    for term in sorted(terms, key=cells, reverse=True):
-        for sheet in sheets:
-            if sheet[0].values == term.values and cells(*sheet, term) <= max(limit, cells(*sheet)):
+    # By their numeric multiplier, the sheets with their factors. Only the latest may grow.
+    forms: dict[tuple[int, ...], list[tuple[set[int], list[Term]]]] = {}
+    for term in sorted(terms, key=lambda own: _cells([own], sizes), reverse=True):
+        alike = forms.setdefault(term.values, [])
+        for factors, sheet in alike[-_OPEN_SHEETS:]:
+            joint = factors.union(term.factors)
+            if len(joint) == len(factors) or math.prod(sizes[f] for f in joint) <= limit:
+                factors.update(joint)
                 sheet.append(term)
                 break
         else:
             sheets.append([term])
+            alike.append((set(term.factors), sheets[-1]))
     return sheets
 
 
@@ -119,13 +143,19 @@ class Layout:
 
 
 def lay_out(
-    terms: Sequence[Term], sizes: Sequence[int], absorbed: Sequence[int], rows: int
+    terms: Sequence[Term], sizes: Sequence[int], absorbed: Sequence[int], *, expand: bool
 ) -> Layout:
-    """The layout that is quickest for this many rows."""
-    width = sum(len(term.columns) for term in terms)
-    indicators = sum(len(term.columns) for term in terms if term.factors)
-    small = width <= 64 and rows * width <= 40_000
-    return Layout(terms, sizes, absorbed, expand=small or indicators <= 2)
+    """The quickest layout. Each pair of sheets has a table, so many factors need small sheets."""
+    coded = [term for term in terms if term.factors and len(term.columns)]
+    indicators, limit = sum(len(term.columns) for term in coded), SHEET_CELLS
+    if expand or indicators <= 2:
+        return Layout(terms, sizes, absorbed, expand=True)
+    cells = [_cells(sheet, sizes) for sheet in _packed(coded, sizes, limit)]
+    while sum(cells) > max(_ALL_CELLS, 2 * indicators) and limit > 1:
+        limit //= 2
+        cells = [_cells(sheet, sizes) for sheet in _packed(coded, sizes, limit)]
+    is_dense = limit < SHEET_CELLS and indicators < _COLUMNS_PER_SHEET * len(cells)
+    return Layout(terms, sizes, absorbed, expand=is_dense, sheet_cells=limit)
 
 
 @dataclass(frozen=True, eq=False)

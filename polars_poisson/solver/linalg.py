@@ -1,5 +1,6 @@
 """Dense linear algebra on Gram matrices."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -70,21 +71,33 @@ class Solved(NamedTuple):
 
 def solve_symmetric(matrix: Array, right: Array) -> Solved:
     """Solve for the columns of `right`. Negative curvature is flipped, so steps still go uphill."""
-    if not matrix.size:
-        return Solved(right, np.ones(matrix.shape[:-2])[()])
+    return solver_of(matrix)(right)
+
+
+def solver_of(matrix: Array) -> Callable[[Array], Solved]:
+    """`solve_symmetric`, with one factorisation for any number of calls."""
     diagonal = np.abs(matrix.diagonal(axis1=-2, axis2=-1))
     scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1.0))[..., None]
-    unit = matrix * scale * scale.swapaxes(-1, -2)
-    if matrix.ndim == 3:
-        values, pivot = _solve_stack(unit, right * scale)
-    elif (factor := cholesky(unit)) is not None:
-        values = scipy.linalg.lapack.dpotrs(factor, right * scale, lower=True)[0]
-        pivot = factor.diagonal().min() ** 2
-    else:
-        roots, vectors = np.linalg.eigh(np.nan_to_num(unit))
-        values = (vectors / np.maximum(np.abs(roots), _EIGEN_FLOOR)) @ (vectors.T @ (right * scale))
-        pivot = roots[0]
-    return Solved(values * scale, pivot)
+    unit = matrix * scale
+    unit *= scale.swapaxes(-1, -2)
+    factor = cholesky(unit) if matrix.ndim == 2 and matrix.size else None
+    other = unit if factor is None else np.zeros(0)
+
+    def solve(right: Array) -> Solved:
+        if not matrix.size:
+            return Solved(right, np.ones(matrix.shape[:-2])[()])
+        if factor is not None:
+            values = scipy.linalg.lapack.dpotrs(factor, right * scale, lower=True)[0]
+            pivot = factor.diagonal().min() ** 2
+        elif matrix.ndim == 3:
+            values, pivot = _solve_stack(other, right * scale)
+        else:
+            roots, vectors = np.linalg.eigh(np.nan_to_num(other))
+            sizes, pivot = np.maximum(np.abs(roots), _EIGEN_FLOOR), roots[0]
+            values = (vectors / sizes) @ (vectors.T @ (right * scale))
+        return Solved(values * scale, pivot)
+
+    return solve
 
 
 def _solve_stack(unit: Array, right: Array) -> tuple[Array, Array]:

@@ -24,6 +24,7 @@ from polars_poisson.solver.design import Design, Sheet
 
 # Rounding error in x'd, as a share of the terms that cancel in it.
 CANCELLATION = 1e-13
+_KEPT_ENTRIES = 10_000
 
 
 class Ray(NamedTuple):
@@ -43,8 +44,11 @@ class Products:
         self.keys = [self._key(sheet) for sheet in self.layout.sheets]
         self.scales = [self._value(sheet.values) for sheet in self.layout.sheets]
         self.levels = [block.codes[factor] for factor in self.layout.absorbed]
-        if block.columns is not None and self.layout in block.columns:
-            self.dense = block.columns[self.layout]
+        # A stack is read so often that it keeps its columns, and so does a small block.
+        is_small = block.y.size * len(design.dense_slots) <= _KEPT_ENTRIES and not design.derived
+        kept: Any = block.memo if block.columns is None and is_small else block.columns
+        if kept is not None and self.layout in kept:
+            self.dense: Array = kept[self.layout]
             return
         self.dense = np.empty((*block.y.shape[:-1], len(design.dense_slots), block.y.shape[-1]))
         for row, term in enumerate(self.layout.plain):
@@ -53,17 +57,18 @@ class Products:
         row = len(self.layout.plain)
         for sheet in self.layout.expanded:
             key, value = self._key(sheet), self._value(sheet.values)
-            for indicator in _array(sheet.cells_to_columns).T:
-                self.dense[..., row, :] = scaled(look_up(indicator, key), value)
-                row += 1
+            own = self.dense[..., row : (row := row + len(sheet.indicators)), :]
+            own[:] = scaled(look_up(sheet.indicators, key, axis=1), value).swapaxes(0, -2)
         for offset, combination in enumerate(design.derived):
             self.dense[..., row + offset, :] = self.predict(combination)
-        if block.columns is not None:
-            block.columns[self.layout] = self.dense
+        if kept is not None:
+            kept[self.layout] = self.dense
 
     def _key(self, sheet: Sheet) -> Array:
         codes = [self.block.codes[factor] for factor in sheet.factors]
-        return joint_codes(codes, sheet.shape).astype(np.int32, copy=False)
+        return (joint_codes(codes, sheet.shape) if codes[1:] else codes[0]).astype(
+            np.int32, copy=False
+        )
 
     def _value(self, values: tuple[int, ...]) -> Array | None:
         result = None
@@ -77,7 +82,9 @@ class Products:
 
     @cached_property
     def by_row(self) -> Array:
-        return np.ascontiguousarray(self.dense.T)
+        return (
+            np.stack(list(self.dense), axis=1) if 0 < len(self.dense) <= 8 else self.dense.T.copy()
+        )
 
     def predict(
         self, coefficients: Array, *, absolute: bool = False, ordered: bool = False
@@ -146,6 +153,23 @@ class Products:
             sums[sheet.columns] = sheet.cells_to_columns.T @ scatter(scaled(vector, scale))
         return sums[..., self.design.solver_slots] if self.design.derived else sums
 
+    def predict_each(self, coefficients: Array, rows: slice) -> Array:
+        """For some rows, a column for each column of coefficients. Effects are left out."""
+        eta: Array = self.dense[:, rows].T @ coefficients[self.layout.dense_columns]
+        for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
+            own = look_up(sheet.columns_to_cells.T @ coefficients[sheet.columns], key[rows], axis=0)
+            eta += own if scale is None else own * scale[rows, None]
+        return eta
+
+    def transposed_each(self, values: Array, rows: slice) -> Array:
+        """For some rows, X'v for each column of `values`. No column may be derived."""
+        sums, ones = np.zeros((self.layout.width, values.shape[1])), np.ones(len(values))
+        sums[self.layout.dense_columns] = self.dense[:, rows] @ values
+        for sheet, key, scale in zip(self.layout.sheets, self.keys, self.scales, strict=True):
+            cells = Scatter(key[rows], sheet.size)(ones if scale is None else scale[rows], values)
+            sums[sheet.columns] = sheet.columns_to_cells @ cells
+        return sums
+
     def extents(self) -> Array:
         """A bound on the size of each solver column."""
         kept = {} if self.block.columns is None else self.block.columns
@@ -159,9 +183,14 @@ class Products:
                 sizes[sheet.columns] = np.abs(floats(scale)).max()
         return sizes[..., self.design.solver_slots]
 
-    def cross(self, other: "Products", weights: Array) -> tuple[Array, ...]:
-        """The tables from which `assemble` makes X'WZ. They add up over blocks."""
-        tables = [self._dense_cross(other, weights), *self._sheets_by_dense(other, weights)]
+    def cross(
+        self, other: "Products", weights: Array, *, single: bool = False
+    ) -> tuple[Array, ...]:
+        """The tables from which `assemble` makes X'WZ. They add up over blocks.
+
+        With `single`, a wide product is in single precision, which errs by about 1e-7.
+        """
+        tables = [self._dense_cross(other, weights, single), *self._sheets_by_dense(other, weights)]
         if other is not self:
             tables += other._sheets_by_dense(self, weights)
         for i, j in _sheet_pairs(self.design, other.design, other is self):
@@ -176,7 +205,7 @@ class Products:
                 tables.append(Scatter(pairs, left.size * right.size)(both).reshape(left.size, -1))
         return tuple(tables)
 
-    def _dense_cross(self, other: "Products", weights: Array) -> Array:
+    def _dense_cross(self, other: "Products", weights: Array, single: bool) -> Array:
         left, right = self.dense, other.dense
         rows, columns = left.shape[-2], right.shape[-2]
         table: Array
@@ -190,8 +219,12 @@ class Products:
                 table[..., start:, k] = times_vector(left[..., start:, :], weighted)
                 table[..., :start, k] = table[..., k, :start] if start else 0
         elif other is self and left.ndim == 2 and rows > 10 and weights.min() >= 0:
-            rooted = left * np.sqrt(weights)
-            table = np.dot(rooted, rooted.T)  # Symmetric, so BLAS does half the work.
+            if single:
+                rooted = left.astype(np.float32)
+                rooted *= np.sqrt(weights.astype(np.float32))
+            else:
+                rooted = left * np.sqrt(weights)
+            table = floats(np.dot(rooted, rooted.T))  # Symmetric, so BLAS does half the work.
         else:
             table = left @ (right * weights[..., None, :]).swapaxes(-1, -2)
         return table
@@ -276,7 +309,7 @@ def assemble(tables: tuple[Array, ...], left: Design, right: Design | None = Non
         if table.ndim == 1:
             block = a.cells_to_columns.T @ (b.cells_to_columns * table[:, None])
         else:
-            block = a.cells_to_columns.T @ (table @ b.cells_to_columns)
+            block = (b.columns_to_cells @ (a.columns_to_cells @ table).T).T
         place(a.columns, b.columns, _array(block))
     if left.derived or right.derived:
         return matrix[..., left.solver_slots[:, None], right.solver_slots]

@@ -20,6 +20,8 @@ ALIAS_TOLERANCE = 1e-11
 # What is left of a null vector on a row, as a share of its largest term on a typical one.
 _NULL_NOISE = 1e-12
 _MAX_REFINEMENTS = 8
+# With more, it pays to leave out the rows that are not chosen.
+_MANY_COLUMNS = 100
 # The rounding of a combination of columns, and of its squared length through the Gram matrix.
 _VECTOR_NOISE, _GRAM_NOISE = 1e-14, 1e-13
 # Among indicators, a squared remainder below the first two is zero, and the last rounds a weight.
@@ -67,6 +69,11 @@ def generic_ray(vectors: Array, noise: Array) -> Ray:
 def _gram_tables(design: Design, rows: Rows, block: Block) -> tuple[tuple[Array, ...], float]:
     products = Products(design, block)
     weights = rows.weights(products)
+    if len(design.dense_slots) > _MANY_COLUMNS and weights.any():
+        products, weights = (
+            Products(design, block.take(np.flatnonzero(weights))),
+            weights[weights > 0],
+        )
     return products.cross(products, weights), weights.sum()
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from polars_poisson.core.arrays import Array
-from polars_poisson.solver.climbing import Pilot, Problem, climb_cold
+from polars_poisson.solver.climbing import Problem, climb_cold
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.newton import PILOT
 from polars_poisson.solver.rank import Rows, span
@@ -14,6 +14,7 @@ from polars_poisson.solver.separation import identify, of_span
 from polars_poisson.solver.shrinkage.search import solve_shrunk
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.absorbed import solve_absorbed
+from polars_poisson.solver.systems.guided import Pilot
 from polars_poisson.solver.systems.stacked import identify_stack, sound
 
 
@@ -37,19 +38,13 @@ def solve(problem: Problem, columns: Sequence[Array] | None = None) -> Solution:
     ):
         rough = family.from_scratch(pilot, [of_span(events), *_later_parts(pilot, columns)])
         if rough.converged and not any((p.aliased | p.separated).any() for p in rough.predictors):
-            guided = replace(problem, pilot=Pilot(pilot.source, _likely_change(rough)))
+            guided = replace(problem, pilot=Pilot.of(pilot.source, rough))
             solution = rough.family.from_start(guided, rough.predictors)
             if solution.converged:
                 return solution
     return family.from_scratch(
         problem, [identify(source, design, columns[0]), *_later_parts(problem, columns)]
     )
-
-
-def _likely_change(rough: Solution) -> float:
-    """The largest of several coefficients' errors is about twice a standard one."""
-    errors = np.sqrt(np.abs(rough.bread.diagonal()))
-    return float(2 * np.quantile(errors * rough.extents, 0.9))
 
 
 def _later_parts(problem: Problem, columns: Sequence[Array]) -> list[Predictor]:

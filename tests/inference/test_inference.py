@@ -4,6 +4,7 @@ import pytest
 from scipy.stats import chi2
 
 import polars_poisson as pp
+from polars_poisson.inference import joint_profile
 from tests.helpers import same, simulate
 
 
@@ -215,3 +216,13 @@ def test_compare_knows_which_rows_it_has(rows, given):
     ]
     with pytest.raises(pp.FitError, match="not on the same rows"):
         pp.compare(one=fits[0], two=fits[1])
+
+
+@pytest.mark.parametrize("family", ["poisson", "quasipoisson", "negbin"])
+@pytest.mark.filterwarnings("ignore::polars_poisson.PoissonWarning")
+def test_profile_limits_found_together_are_those_found_one_by_one(rows, family, monkeypatch):
+    rare = rows.with_columns(wide=pl.col("wide") * (pl.col("g") != 5) * (pl.row_index() % 5 == 0))
+    fit = pp.fit(rare, "wide ~ C(g) + a * x", exposure="t", weights="w", family=family)
+    together = fit.tidy(conf_method="profile")
+    monkeypatch.setattr(joint_profile, "can_serve", lambda _: False)
+    same(together, fit.tidy(conf_method="profile"), 1e-6)

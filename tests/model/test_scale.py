@@ -246,3 +246,22 @@ def test_a_fit_may_outlive_the_main_thread(tmp_path):
         [sys.executable, "-c", script, path], capture_output=True, text=True, timeout=60
     )
     assert done.stdout == "True\n", done.stderr
+
+
+def test_many_absorbed_factors_give_the_model_with_dummies():
+    rng, names = np.random.default_rng(0), list("abcdefgh")
+    levels = {name: rng.integers(4 + 3 * k, size=2_000).astype(str) for k, name in enumerate(names)}
+    rows = pl.DataFrame(levels).with_columns(x=rng.normal(size=2_000), y=rng.poisson(2, 2_000))
+    absorbed, dummies = (
+        pp.fit(rows, f"y ~ x {sign} {' + '.join(names)}", vcov="HC3") for sign in "|+"
+    )
+    same(absorbed.tidy(), dummies.tidy().filter(term="x"), 1e-6)
+    same(absorbed.glance(), dummies.glance(), 1e-6)
+
+
+def test_many_factors_give_the_fit_of_their_dummies():
+    rng = np.random.default_rng(0)
+    rows = pl.DataFrame(rng.integers(3, size=(4_000, 260)).astype(str))
+    dummies, y = rows.to_dummies().drop("^.*_0$"), rng.poisson(2, 4_000)
+    coded, plain = (pp.fit(own.with_columns(y=y), "y ~ .").tidy() for own in (rows, dummies))
+    same(coded.select("estimate", "std_error"), plain.select("estimate", "std_error"))

@@ -28,7 +28,7 @@ def large(kind):
 def test_the_guide_changes_no_number(kind, family, monkeypatch):
     rows = large(kind)
     guided = pp.fit(rows, "y ~ x + a", exposure="t", family=family)
-    monkeypatch.setattr(solve, "Pilot", lambda *_: None)
+    monkeypatch.setattr(solve.Pilot, "of", lambda *_: None)
     plain = pp.fit(rows, "y ~ x + a", exposure="t", family=family)
     same(guided.tidy().drop("p_value"), plain.tidy().drop("p_value"), 1e-5)
     same(guided.glance().drop("iterations"), plain.glance().drop("iterations"), 1e-6)
@@ -37,11 +37,25 @@ def test_the_guide_changes_no_number(kind, family, monkeypatch):
 def test_two_passes_have_curvature(monkeypatch):
     curved, cross_tables = [], dense.cross_tables
 
-    def counted(products, weights):
+    def counted(products, weights, **options):
         curved.append(len(weights[0]))
-        return cross_tables(products, weights)
+        return cross_tables(products, weights, **options)
 
     monkeypatch.setattr(dense, "cross_tables", counted)
     pp.fit(large("plain"), "y ~ x + a")
     sample = curved[0]
     assert sum(size for size in curved if size != sample) <= 2 * ROWS
+
+
+@pytest.mark.parametrize(("shared", "unit"), [(0.5, 1), (30, 1), (0.5, 1e25), (0.5, 1e-25)])
+def test_wide_products_lose_nothing_to_single_precision(shared, unit, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(ROWS, 14)) + shared * rng.normal(size=(ROWS, 1))
+    rows = pl.DataFrame(x * unit).with_columns(y=rng.poisson(np.exp(0.3 * (x[:, 0] - x[:, 1]))))
+    guided = pp.fit(rows, "y ~ .").tidy()
+    monkeypatch.setattr(solve.Pilot, "of", lambda *_: None)
+    plain = pp.fit(rows, "y ~ .").tidy()
+    np.testing.assert_allclose(guided["std_error"], plain["std_error"], rtol=2e-6)
+    np.testing.assert_allclose(
+        guided["estimate"] / plain["std_error"], plain["statistic"], atol=1e-4
+    )

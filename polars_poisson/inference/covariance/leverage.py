@@ -75,7 +75,7 @@ def _effects(solution: Solution, dataset: Dataset) -> _Effects | None:
     reduced = system.effects_only
     means = reduced.lead_links.toarray() * system.reciprocal[:, None]
     within = np.diag(reduced.totals) - reduced.lead_links.T @ means
-    for (i, j), table in reduced.between.items():
+    for (i, j), table in reduced.among.items():
         block = table if isinstance(table, np.ndarray) else table.toarray()
         within[reduced.parts[i], reduced.parts[j]] += block
         within[reduced.parts[j], reduced.parts[i]] += block.T

@@ -5,16 +5,16 @@ The design's first column is the constant. It helps to condition the others, and
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from polars_poisson.core.arrays import Array, Scatter, floats, look_up, scaled, total
+from polars_poisson.core.arrays import Array, Scatter, floats, look_up, or_ones, scaled, total
 from polars_poisson.core.blocks import BLOCK_ROWS, Block, Resident, Source, join_blocks
 from polars_poisson.core.parallel import Largest, each, fold, listed
-from polars_poisson.solver.climbing import Problem
+from polars_poisson.solver.climbing import Problem, Regression
 from polars_poisson.solver.design import Design, Layout
 from polars_poisson.solver.linalg import independent, remainders, without_noise
 from polars_poisson.solver.newton import Point, Precision, maximise
@@ -22,6 +22,7 @@ from polars_poisson.solver.objective import Objective, PenaltyTerms, RowModel, S
 from polars_poisson.solver.products import Products, Ray, assemble
 from polars_poisson.solver.rank import Rows, span
 from polars_poisson.solver.solution import Predictor, Solution
+from polars_poisson.solver.systems.dense import cross_tables
 from polars_poisson.solver.systems.level_graph import Connections, connections
 from polars_poisson.solver.systems.level_system import (
     WITHIN_FLOOR,
@@ -35,6 +36,8 @@ from polars_poisson.solver.systems.level_system import (
 # separation, for the columns of large data, and for those of small or weakly connected data.
 _LOOSE, _EARLY, _WATCHFUL, _FINE, _TIGHT = 1 / 30, 1e-3, 1e-6, 1e-7, 1e-10
 _TRUSTED_STEPS = 5
+# With few columns, a second round of the start saves a Newton step, if it moves rows by so little.
+_FEW_COLUMNS, _SHORT_STEP = 8, 0.1
 # Directions come from an iterative solve, and are of unit size.
 _RAY_NOISE = 1e-7
 # What the iterative solves leave in a step, and in a null vector, as shares of the largest entry.
@@ -219,28 +222,68 @@ def _level_sums(layout: Layout, k: int, amount: Callable[[Block], Array], block:
     return fold(lambda part: Scatter(part.codes[factor], size)(amount(part)), parts)
 
 
-def _swept(block: Block, predictor: Predictor, events: list[Array]) -> Predictor:
-    """A start: each factor in turn matches its levels' events, which has a closed form."""
+def _swept(block: Block, predictor: Predictor, events: list[Array], rounds: int) -> Predictor:
+    """A start: each factor in turn matches its levels' events, which has a closed form.
+
+    Between such rounds, the columns take a Newton step with the effects held.
+    """
     layout, coefficients = predictor.design.layout, predictor.coefficients.copy()
 
     def expected(products: Products) -> Array:
         part = products.block
         return scaled(scaled(np.exp(products.predict(coefficients)), part.exposure), part.mass)
 
-    means = Block(block.codes, (), _per_row(block, Design(layout), expected))
+    means = replace(block, exposure=_per_row(block, Design(layout), expected))
     # The factor with most levels goes last, as its effects are the most moved by the others'.
-    *earlier, last = np.argsort(list(map(len, events))).tolist()
-    for k in (*earlier, last):
-        totals = _level_sums(layout, k, attrgetter("y"), means)
-        ratio = np.divide(events[k], totals, out=np.ones(len(totals)), where=events[k] > 0)
-        coefficients[layout.effects[k]] += np.log(ratio)
-        if k != last:
-            each(partial(_rescale, ratio, layout.absorbed[k]), means.split())
+    order = np.argsort(list(map(len, events))).tolist()
+    for left in reversed(range(rounds)):
+        for k in order:
+            totals = _level_sums(layout, k, attrgetter("exposure"), means)
+            ratio = np.divide(events[k], totals, out=np.ones(len(totals)), where=events[k] > 0)
+            coefficients[layout.effects[k]] += np.log(ratio)
+            if left or k != order[-1]:
+                each(partial(_rescale, ratio, layout.absorbed[k]), means.split())
+        if left:
+            coefficients[: layout.width] += _stepped_columns(means, predictor)
     return replace(predictor, coefficients=coefficients)
 
 
+def _stepped_columns(means: Block, predictor: Predictor) -> Array:
+    """A short step, by which the means, which stand in the block's exposure, are moved too."""
+    layout = predictor.design.layout
+    design = Design(Layout(layout.terms, layout.sizes))
+
+    def sums(part: Block) -> Regression:
+        products, mean = Products(design, part), or_ones(part.exposure, part.y)
+        right = products.transposed(scaled(part.y, part.mass) - mean)
+        return Regression(right, cross_tables([products], [mean]))
+
+    def rescale(part: Block) -> None:
+        mean = or_ones(part.exposure, part.y)
+        mean *= np.exp(Products(design, part).predict(step))
+
+    found, start = fold(sums, means.split()), Predictor.of(design, np.r_[0, predictor.free])
+    step = found.added_to(start).coefficients
+    if not step @ found.right < _SHORT_STEP**2 * total(or_ones(means.exposure, means.y)):
+        return np.zeros(len(step))
+    each(rescale, means.split())
+    return step
+
+
 def _rescale(ratio: Array, factor: int, means: Block) -> None:
-    np.multiply(means.y, look_up(ratio, means.codes[factor]), out=means.y)
+    mean = or_ones(means.exposure, means.y)
+    mean *= look_up(ratio, means.codes[factor])
+
+
+def _lowered(block: Block, design: Design, direction: Array) -> Array:
+    layout = design.layout
+    if direction[: layout.width].any() or not np.isin(direction, (0, -1)).all():
+        return np.asarray(
+            _per_row(block, design, partial(Products.signs, ray=_ray(direction))) != 0
+        )
+    pairs = zip(layout.effects, layout.absorbed, strict=True)  # Only levels without events.
+    marks = (look_up(direction[at] < 0, block.codes[k]) for at, k in pairs if direction[at].any())
+    return reduce(np.logical_or, marks)
 
 
 def _connections(design: Design, block: Block, used: int) -> Connections:
@@ -298,9 +341,10 @@ def solve_absorbed(problem: Problem, columns: Array, start: Array | None = None)
     while direction is not None:
         if direction.any():
             directions += (_ray(direction),)
-            signs = _per_row(block, plain, partial(Products.signs, ray=_ray(direction)))
-            block = block.take(np.flatnonzero(signs == 0))
-        system = _AbsorbedSystem(block, _swept(block, predictor, events), effort)
+            block = block.take(np.flatnonzero(~_lowered(block, plain, direction)))
+        rounds = 2 if sample and start is not None and plain.layout.width <= _FEW_COLUMNS else 1
+        system = _AbsorbedSystem(block, _swept(block, predictor, events, rounds), effort)
+        system.tolerance = _EARLY if rounds > 1 else _LOOSE
         objective = Objective(system, problem.family.to_start_from(), problem.penalty)
         ascent = maximise(objective, np.zeros(plain.layout.length), precision)
         (predictor,), direction = system.moved(ascent.position), system.direction

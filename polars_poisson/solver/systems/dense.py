@@ -11,7 +11,7 @@ from polars_poisson.core.arrays import Array, total
 from polars_poisson.core.blocks import Block, Source
 from polars_poisson.core.group_axis import PerGroup, along_rows, revised
 from polars_poisson.core.parallel import Largest
-from polars_poisson.solver.linalg import solve_symmetric
+from polars_poisson.solver.linalg import solver_of
 from polars_poisson.solver.newton import Point
 from polars_poisson.solver.objective import PenaltyTerms, RowModel, Sums
 from polars_poisson.solver.products import Products, assemble
@@ -23,13 +23,17 @@ Tables = tuple[tuple[Array, ...], ...]
 LOST_PIVOT = 1e-8
 # Old information is kept while each step shrinks by this factor, and no pivot is below the second.
 _BRISK_RATE, _STEADY_PIVOT = 0.05, 1e-5
+# With so many columns a pass with curvature costs ten without, and a slower rate will do.
+WIDE, _STEADY_RATE = 500, 0.8
 
 
-def cross_tables(products: Sequence[Products], weights: Sequence[Array]) -> Tables:
+def cross_tables(
+    products: Sequence[Products], weights: Sequence[Array], *, single: bool = False
+) -> Tables:
     """Tables for every pair of predictors, given the upper triangle of the row weights."""
     pairs = combinations_with_replacement(products, 2)
     return tuple(
-        a.cross(b, weight) if weight.ndim else ()
+        a.cross(b, weight, single=single) if weight.ndim else ()
         for (a, b), weight in zip(pairs, weights, strict=True)
     )
 
@@ -65,6 +69,7 @@ def _block_sums(
     moves: Sequence[Array],
     measure: bool,
     curvature: bool,
+    single: bool,
     block: Block,
 ) -> _BlockSums:
     products = [Products(predictor.design, block) for predictor in predictors]
@@ -75,7 +80,7 @@ def _block_sums(
         pearson=terms.pearson,
         weight=total(terms.curvatures[0]),
         scores=tuple(x.transposed(score) for x, score in zip(products, terms.scores, strict=True)),
-        tables=cross_tables(products, terms.curvatures) if curvature else None,
+        tables=cross_tables(products, terms.curvatures, single=single) if curvature else None,
         extents=tuple(Largest(x.extents()) for x in products) if measure else None,
     )
 
@@ -84,6 +89,7 @@ class DenseSystem:
     """Positions are in free solver coordinates.
 
     While steps are short but above `reuse_above`, they reuse the last information matrix.
+    `single` is that of `Products.cross`.
     """
 
     def __init__(
@@ -93,9 +99,10 @@ class DenseSystem:
         *,
         may_halt: bool = False,
         reuse_above: float | None = None,
+        single: bool = False,
     ) -> None:
         self.source, self.predictors = source, predictors
-        self.may_halt, self.reuse_above = may_halt, reuse_above
+        self.may_halt, self.reuse_above, self.single = may_halt, reuse_above, single
         self.history: list[Point] = []
         self.slices = free_slices(predictors)
         self.origin = np.zeros((*predictors[0].coefficients.shape[:-1], self.slices[-1].stop))
@@ -113,9 +120,10 @@ class DenseSystem:
         last = self.history[-1]
         # Fresh steps converge quadratically, and the others at a steady rate.
         rate = last.change / 2 if last.is_exact else 2 * last.change / self.history[-2].change
+        is_wide = len(self.predictors[0].design.dense_slots) > WIDE
         return bool(
-            rate > _BRISK_RATE
-            or rate * last.change < 2 * self.reuse_above
+            (rate > _STEADY_RATE and not last.is_exact if is_wide else rate > _BRISK_RATE)
+            or rate * last.change < (2 - is_wide) * self.reuse_above
             or last.pivot < _STEADY_PIVOT
         )
 
@@ -125,7 +133,13 @@ class DenseSystem:
         pairs = zip(predictors, self.slices, strict=True)
         moves = [p.design.spread(position[..., part], p.free) for p, part in pairs]
         kernel = partial(
-            _block_sums, family, predictors, moves, self.extents is None, self._needs_curvature()
+            _block_sums,
+            family,
+            predictors,
+            moves,
+            self.extents is None,
+            self._needs_curvature(),
+            self.single,
         )
         sums = source.reduce(kernel, predictors[0].design.block_rows)
         if sums.extents:
@@ -162,7 +176,9 @@ class DenseSystem:
     def point(self, family: RowModel, position: Array, sums: Sums) -> Point:
         is_exact = sums.information is not None
         information = sums.information if is_exact else self.history[-1].information
-        solved = solve_symmetric(information, sums.score[..., None])
+        if is_exact:
+            self._solve = solver_of(information)
+        solved = self._solve(sums.score[..., None])
         step = solved.values[..., 0]
         changes, overreach = np.abs(step) * self.extents, 1.0
         if len(self.slices) > 1:

@@ -7,6 +7,7 @@ be quite at it.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,19 +16,40 @@ from polars_poisson.core.blocks import Source
 from polars_poisson.solver.linalg import solve_symmetric
 from polars_poisson.solver.newton import Point
 from polars_poisson.solver.objective import RowModel, Sums
-from polars_poisson.solver.solution import Predictor
+from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.dense import DenseSystem
 
-# The share of a change that is left after a step on the sample's information, and about the share
-# of its square that is left after a step on that of all rows.
+# The share of a change that is left after a step on the sample's information.
 _LEFT = 0.15
 # So near the maximum, one step on the information of all rows all but reaches it.
-_NEAR = 0.04
+_NEAR = 0.12
 # A sample whose information is off by more than this share, in any column, is no guide.
 _ASTRAY = 0.7
-# How many times nearer to the maximum the sample brings the last information.
-_SLACK = 25.0
+# How many times nearer to the maximum the sample brings the last information: this over that share,
+# within limits. Rows that are only a few times the sample's take another pass instead.
+_SLACK, _SLACKS, _CHEAP_STRIDE = 5.0, (30.0, 250.0), 10
 _MOST_PASSES = 7
+# In single precision, rounding grows by a column's variance inflation, and sums must be in range.
+_MOST_INFLATION, _SINGLE_RANGE = 100, 1e20
+
+
+class Pilot(NamedTuple):
+    """A sample that has been fitted. `distance` is how far the first step is likely to go."""
+
+    sample: Source
+    extents: Array
+    distance: float
+    is_well_conditioned: bool
+
+    @classmethod
+    def of(cls, sample: Source, rough: Solution) -> "Pilot":
+        variances, own = np.abs(rough.bread.diagonal()), rough.information.diagonal()
+        # The largest of several coefficients' errors is about twice a standard one.
+        distance = 2 * np.quantile(np.sqrt(variances) * rough.extents, 0.9)
+        is_sound = (
+            (own > 1 / _SINGLE_RANGE) & (own < _SINGLE_RANGE) & (variances * own < _MOST_INFLATION)
+        )
+        return cls(sample, rough.extents, float(distance), bool(is_sound.all()))
 
 
 class GuidedSystem(DenseSystem):
@@ -37,32 +59,38 @@ class GuidedSystem(DenseSystem):
         self,
         source: Source,
         predictors: Sequence[Predictor],
-        sample: Source,
-        distance: float,
+        pilot: Pilot,
+        goal: float,
         *,
         may_halt: bool = False,
     ) -> None:
-        """`distance` is the change that the first step is expected to make."""
-        super().__init__(source, predictors, may_halt=may_halt)
-        self.guide: DenseSystem | None = DenseSystem(sample, predictors)
-        self.distance, self.passes = distance, 0
+        """`goal` is the change at which the climb ends."""
+        super().__init__(source, predictors, may_halt=may_halt, single=pilot.is_well_conditioned)
+        self.guide: DenseSystem | None = DenseSystem(pilot.sample, predictors, single=self.single)
+        self.distance, self.goal, self.passes = pilot.distance, goal, 0
+        if len(pilot.extents) == len(self.origin):  # A family may have added a parameter since.
+            self.extents = pilot.extents
         self.offset: Array | None = None  # What the sample's information lacks.
+        self.shares = np.ones(
+            len(self.origin)
+        )  # Each column's information over the sample's share.
+        self.slack, self.left = 1.0, _LEFT
 
     def _needs_curvature(self) -> bool:
         if self.guide is None:
             return True
-        is_final = self.distance < _NEAR**2 * _LEFT / 3
-        return is_final or (self.distance < 2 * _NEAR and self.offset is None)
+        return self.distance < (_NEAR if self.offset is None else self.slack * self.goal)
 
     def reject(self) -> None:
-        self.guide = None
+        if self.guide:
+            self.guide, self.extents, self.single = None, None, False
 
     def point(self, family: RowModel, position: Array, sums: Sums) -> Point:
         self.passes += 1
         if self.guide and (guided := self._guided(self.guide, family, position, sums)):
             return guided
-        self.guide = None
-        if sums.information is None:
+        if self.guide:
+            self.reject()
             sums = self.sums(family, position)
         return super().point(family, position, sums)
 
@@ -72,29 +100,34 @@ class GuidedSystem(DenseSystem):
         near, is_exact = guide.sums(family, position), sums.information is not None
         stride = sums.weight / near.weight
         if is_exact:
-            self.offset = sums.information - stride * near.information
-            if not (abs(self.offset.diagonal()) < _ASTRAY * sums.information.diagonal()).all():
+            self.shares = abs(sums.information.diagonal() / near.information.diagonal()) / stride
+            if not abs(1 / self.shares - 1).max() < _ASTRAY:
                 return None
-        offset = np.zeros_like(near.information) if self.offset is None else self.offset
-        first = super().point(
-            family, position, sums._replace(information=stride * near.information + offset)
-        )
+        scales = np.outer(*[np.sqrt(stride * self.shares)] * 2)
+        if is_exact:
+            self.offset = sums.information - scales * near.information
+        offset = 0.0 if self.offset is None else self.offset
+        here = scales * near.information + offset
+        first = super().point(family, position, sums._replace(information=here))
         if first.halt or not (first.pivot > 0 and self.passes <= _MOST_PASSES):
             return None
         far = guide.sums(family, position + first.step)
-        information = stride * far.information + offset
-        score = sums.score + stride * (far.score - near.score) - offset @ first.step
+        information = scales * far.information + offset
+        missed = far.score - near.score + near.information @ first.step
+        score = sums.score - here @ first.step + stride * self.shares * missed
         second = solve_symmetric(information, score[:, None]).values[:, 0]
         if not (np.abs(second) * self.extents).max() <= first.change:
             return None
-        self.distance = _LEFT * first.change * (min(first.change / 2, 1) if is_exact else 1)
-        if self.offset is not None and not is_exact:
-            self.distance *= _LEFT
+        if is_exact:  # The sample now errs only about how the information moves.
+            mismatch = abs(1 / self.shares - 1).max()
+            self.left = mismatch * first.change
+            self.slack = np.clip(_SLACK / mismatch, *_SLACKS) if stride > _CHEAP_STRIDE else 1.0
+        self.distance = self.left * first.change
         return replace(
             first,
             step=first.step + second,
             pearson=sums.pearson + stride * (far.pearson - near.pearson),
             information=information,
             is_exact=is_exact,
-            slack=_SLACK,
+            slack=self.slack,
         )

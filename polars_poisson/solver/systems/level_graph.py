@@ -1,8 +1,9 @@
 """How the levels of absorbed factors are connected, and what that means for the rank."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -50,6 +51,10 @@ def _components(a: Array, b: Array, size: int) -> tuple[int, Array]:
 
 def connections(codes: Sequence[Array], sizes: Sequence[int], used: int) -> Connections:
     """The rank of `used` dummies. Pairs give it for two factors, and a bound for more."""
+    if all(np.count_nonzero(np.diff(code[:1_000])) < 500 for code in codes):
+        # In a panel most rows repeat the one before, and connect nothing new.
+        is_new = np.r_[True, reduce(np.logical_or, (code[1:] != code[:-1] for code in codes))]
+        codes = [code[is_new] for code in codes]
     found = {
         (i, j): _sets(codes[i], codes[j], sizes[i], sizes[j])
         for i, j in combinations(range(len(codes)), 2)
@@ -63,14 +68,19 @@ def connections(codes: Sequence[Array], sizes: Sequence[int], used: int) -> Conn
     return Connections(rank, is_bound, is_connected, [found[0, j][1:] for j in later])
 
 
+def indicators(codes: Sequence[Array], sizes: Sequence[int]) -> Any:
+    """The sparse dummies of some factors, side by side."""
+    columns = np.stack(codes, axis=1).astype(np.int32) + np.cumsum([0, *sizes[:-1]], dtype=np.int32)
+    starts = np.arange(0, columns.size + 1, len(codes))
+    return scipy.sparse.csr_array(
+        (np.ones(columns.size), columns.ravel(), starts), (len(columns), sum(sizes))
+    )
+
+
 def _exact_rank(codes: Sequence[Array], sizes: Sequence[int]) -> int:
-    rows = np.arange(len(codes[0]) + 1)
-    dummies = [
-        scipy.sparse.csr_array((np.ones(len(code)), code, rows), (len(code), size))
-        for code, size in zip(codes, sizes, strict=True)
-    ]
-    lead = dummies.pop(int(np.argmax(sizes)))
-    rest = scipy.sparse.hstack(dummies, format="csr")
+    first, *others = np.argsort([-size for size in sizes], kind="stable").tolist()
+    lead = indicators([codes[first]], [sizes[first]])
+    rest = indicators([codes[k] for k in others], [sizes[k] for k in others])
     links, own = lead.T @ rest, (rest.T @ rest).toarray()
     means = scipy.sparse.diags_array(1 / np.maximum(lead.sum(axis=0), 1)) @ links
     within = own - (links.T @ means).toarray()

@@ -20,6 +20,7 @@ from polars_poisson.core.parallel import fold
 from polars_poisson.solver.design import Design
 from polars_poisson.solver.linalg import independent
 from polars_poisson.solver.products import Products, assemble
+from polars_poisson.solver.systems.level_graph import indicators
 
 # A column that keeps less than this share of its squared length within levels is absorbed.
 WITHIN_FLOOR = 1e-11
@@ -28,6 +29,8 @@ _RIDGE = 1e-12
 _QUICK_STEPS, _SPARSE_STEPS, _MAX_STEPS = 25, 600, 20_000
 # The ridge that keeps a preconditioner positive, and the least residual that rounding allows.
 _PRECONDITIONER_RIDGE, _TIGHTEST = 1e-6, 1e-12
+
+_FEW_MOVERS, _MOST_PAIRED = 0.1, 5
 
 
 class Weighed(NamedTuple):
@@ -60,6 +63,7 @@ class Effort:
 
     explicit: bool = False
     factorise: bool | None = None
+    dummies: tuple[Any, ...] = ()
     movers: dict[tuple[int, int], tuple[Any, ...]] = field(default_factory=dict)
 
 
@@ -73,7 +77,9 @@ class LevelSystem:
         layout = design.layout
         self.sizes = [layout.sizes[factor] for factor in layout.absorbed]
         self.lead, *self.others = np.argsort([-size for size in self.sizes], kind="stable").tolist()
-        self.pairs = list(combinations([self.lead, *self.others], 2))
+        # With many factors, a pass over the rows is quicker than the tables of all pairs.
+        self.by_rows = len(self.sizes) > _MOST_PAIRED
+        self.pairs = [] if self.by_rows else list(combinations([self.lead, *self.others], 2))
         parts = block.split(max(design.block_rows, 2 * max(self.sizes)))
         sums = fold(lambda part: self._sums(weigh, part), parts)
         self.loss, self.pearson, self.right = sums.loss, sums.pearson, np.concatenate(sums.right)
@@ -83,14 +89,17 @@ class LevelSystem:
         )  # The first column is the constant.
         self.by_level = [design.cells_to_solver(table)[free].T for table in sums.by_level]
         self.crossed: dict[tuple[int, int], Any] = dict(zip(self.pairs, sums.crossed, strict=True))
-        row_weights = np.concatenate(
-            sums.weights if any(t is None for t in sums.crossed) else [np.zeros(0)]
-        )
+        needs_weights = self.by_rows or any(table is None for table in sums.crossed)
+        self.weights = np.concatenate(sums.weights if needs_weights else [np.zeros(0)])
         for (i, j), table in self.crossed.items():
             if table is None:
-                self.crossed[i, j] = self._sparse_table(i, j, row_weights)
+                self.crossed[i, j] = self._sparse_table(i, j, self.weights)
         lead = self.totals[self.lead]
         self.reciprocal = np.divide(1, lead, out=np.zeros_like(lead), where=lead > 0)
+
+    def table(self, i: int, j: int) -> Any:
+        """The total weight of each pair of levels of two factors."""
+        return self._sparse_table(i, j, self.weights) if self.by_rows else self.crossed[i, j]
 
     def _sparse_table(self, i: int, j: int, weights: Array) -> Any:
         """Repeated pairs may stay apart, as products add them up. In a panel most rows repeat
@@ -128,6 +137,24 @@ class LevelSystem:
             loss, pearson, [weights], right, products.cross(products, weights), by_level, crossed
         )
 
+    @property
+    def dummies(self) -> tuple[Any, Any]:
+        """The indicators of the lead factor, and of all others side by side."""
+        if not (known := self.effort.dummies) or known[0] is not self.block:
+            codes = [self.block.codes[factor] for factor in self.design.layout.absorbed]
+            sides = ([self.lead], self.others)
+            made = (
+                indicators([codes[k] for k in own], [self.sizes[k] for k in own]) for own in sides
+            )
+            known = self.effort.dummies = (self.block, *made)
+        return known[1], known[2]
+
+    @property
+    def has_few_movers(self) -> bool:
+        """Then the levels are weakly connected, and plain conjugate gradients not worth a try."""
+        at = self.effort.movers.get(self.pairs[0], (None,))[-1] if len(self.pairs) == 1 else None
+        return at is not None and len(at) < _FEW_MOVERS * len(self.block)
+
     @cached_property
     def with_columns(self) -> "Reduced":
         return Reduced(self, np.arange(len(self.free)))
@@ -155,28 +182,53 @@ class Reduced:
         self.own = own[np.ix_(active, active)]
         self.whitener = np.linalg.inv(np.linalg.cholesky(within[np.ix_(active, active)])).T
         others = system.others
-        self.links = [link[:, active], *(system.crossed[system.lead, k] for k in others)]
+        self.link = link[:, active]
         self.between = {(0, j): system.by_level[k][:, positions].T for j, k in enumerate(others, 1)}
-        for (i, a), (j, b) in combinations(enumerate(others, 1), 2):
-            self.between[i, j] = system.crossed[a, b]
-        self.backwards = [link.T for link in self.links]
-        ends = accumulate((link.shape[1] for link in self.links), initial=0)
+        ends = accumulate([len(self.own), *(system.sizes[k] for k in others)], initial=0)
         self.parts = [slice(*pair) for pair in pairwise(ends)]
         self.totals = np.concatenate([np.zeros(len(self.own)), *(system.totals[k] for k in others)])
         self.ridge = _RIDGE * np.r_[within.diagonal()[active], self.totals[len(self.own) :]]
 
+    @cached_property
+    def links(self) -> list[Any]:
+        """The tables of the lead factor with the columns, and with each other factor."""
+        return [self.link, *(self.system.table(self.system.lead, k) for k in self.system.others)]
+
+    @cached_property
+    def among(self) -> dict[tuple[int, int], Any]:
+        """Those of all other pairs, by their places in `parts`."""
+        pairs = combinations(enumerate(self.system.others, 1), 2)
+        return self.between | {(i, j): self.system.table(a, b) for (i, a), (j, b) in pairs}
+
+    @cached_property
+    def _backwards(self) -> list[Any]:
+        return [link.T for link in self.links]
+
     def _to_lead(self, vector: Array) -> Array:
+        if self.system.by_rows:
+            (lead, others), (own, effects) = self.system.dummies, np.split(vector, [len(self.own)])
+            return np.asarray(self.link @ own + lead.T @ (self.system.weights * (others @ effects)))
         summed = sum(_times(m, vector[p]) for m, p in zip(self.links, self.parts, strict=True))
         return np.asarray(summed)
 
     def _from_lead(self, lead: Array) -> Array:
         lead = lead * self.system.reciprocal
-        return np.concatenate([_times(matrix, lead) for matrix in self.backwards])
+        if self.system.by_rows:
+            first, others = self.system.dummies
+            return np.concatenate(
+                [lead @ self.link, others.T @ (self.system.weights * (first @ lead))]
+            )
+        return np.concatenate([_times(matrix, lead) for matrix in self._backwards])
 
     def _apply(self, vector: Array) -> Array:
-        result: Array = (self.totals + self.ridge) * vector - self._from_lead(self._to_lead(vector))
+        result: Array = self.ridge * vector - self._from_lead(self._to_lead(vector))
         result[self.parts[0]] += self.own @ vector[self.parts[0]]
-        for (i, j), table in self.between.items():
+        if self.system.by_rows:
+            others, effects = self.system.dummies[1], np.s_[len(self.own) :]
+            result[effects] += others.T @ (self.system.weights * (others @ vector[effects]))
+        else:
+            result += self.totals * vector
+        for (i, j), table in (self.between if self.system.by_rows else self.among).items():
             result[self.parts[i]] += _times(table, vector[self.parts[j]])
             result[self.parts[j]] += _times(table.T, vector[self.parts[i]])
         return result
@@ -188,17 +240,21 @@ class Reduced:
     @cached_property
     def matrix(self) -> Any:
         """The reduced matrix itself, or None if forming it would cost too much."""
+        if self.system.by_rows:
+            return None
         links = self.lead_links
         if (np.diff(links.indptr) ** 2.0).sum() > 1e7 + 100 * len(self.system.block):
             return None
         grid: list[list[Any]] = [[None] * len(self.parts) for _ in self.parts]
         for k, part in enumerate(self.parts):
             grid[k][k] = scipy.sparse.diags_array(self.totals[part]) if k else self.own
-        for (i, j), table in self.between.items():
+        for (i, j), table in self.among.items():
             grid[i][j] = scipy.sparse.csr_array(table)
             grid[j][i] = grid[i][j].T
         whole = scipy.sparse.block_array([[scipy.sparse.csr_array(m) for m in row] for row in grid])
-        shared = links.T.tocsr() @ (scipy.sparse.diags_array(self.system.reciprocal) @ links)
+        scaled = links.copy()
+        scaled.data *= self.system.reciprocal.repeat(np.diff(links.indptr))
+        shared = links.T.tocsr() @ scaled
         return (whole - shared + scipy.sparse.diags_array(self.ridge)).tocsr()
 
     @cached_property
@@ -245,13 +301,13 @@ class Reduced:
         effort = self.system.effort
         if len(self.parts) == 1:
             return self.whitener @ (self.whitener.T @ right), True
-        if not effort.explicit:
+        if not effort.explicit and not self.system.has_few_movers:
             found, solved = self._gradients(
                 self._apply, self.totals, right, tolerance, _QUICK_STEPS
             )
             if solved:
                 return found, True
-            effort.explicit = True
+        effort.explicit = True
         if self.matrix is None:
             return self._gradients(self._apply, self.totals, right, tolerance, _MAX_STEPS)
         if effort.factorise is None:
