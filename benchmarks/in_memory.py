@@ -1,5 +1,6 @@
 """Benchmarks on DataFrames. Each takes the options of `workloads.make` and yields results."""
 
+import os
 import tempfile
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ import numpy as np
 import peers
 import polars as pl
 import workloads
-from measure import Result, against, median_time, peak_megabytes
+from measure import Result, against, count_passes, median_time, peak_megabytes
 
 import polars_poisson as pp
 from polars_poisson.families import FAMILIES
@@ -45,7 +46,45 @@ def _plain(name, strings, **options):
     work = workloads.make(name, **options)
     if strings:
         work = replace(work, data=work.data.cast(dict.fromkeys(work.factors, pl.String)))
-    yield race(name + ", string factors" * strings, work, peers.glum)
+    passes = count_passes(partial(fit, work), work.data.height)
+    yield race(name + ", string factors" * strings + passes, work, peers.glum)
+
+
+def _motor_data(seed, scale, shape):
+    """Real policies, which are not part of the project. The variable FRENCH_MOTOR names the file."""
+    data = pl.read_parquet(os.environ.get("FRENCH_MOTOR", "../shared/inputs/french_motor.parquet"))
+    numbers = ["bonus", "driver_age", "vehicle_age", "power"]
+    common = pl.when(pl.len().over("make") >= 200).then("make").otherwise(pl.lit("other"))
+    data = (
+        data.drop_nulls(numbers)
+        .rename({"claims": "y"})
+        .with_columns(make=common.str.to_lowercase().str.replace_all(" ", ""))
+    )
+    return workloads.Workload(data, ["coverage", "usage", "fuel", "make"], numbers)
+
+
+def motor(**options):
+    yield race("French motor policies", _motor_data(**options), peers.glum)
+
+
+def _gravity_data(seed, scale, shape):
+    """Trade between 70 countries in 8 years, with effects for each end and year, and each pair."""
+    rng, countries = np.random.default_rng(seed), int(70 * shape * scale**0.5)
+    i, j, year = np.indices((countries, countries, 8)).reshape(3, -1)
+    pair, size = i * countries + j, rng.normal(0, 1.2, countries)
+    deal = (year >= rng.integers(0, 30, countries**2)[pair]) * 1.0
+    eta = 3 + size[i] + size[j] + rng.normal(0, 1, countries**2)[pair] + 0.3 * deal
+    eta += rng.normal(0, 0.2, (countries, 8))[i, year] + rng.normal(0, 0.2, (countries, 8))[j, year]
+    columns = {"deal": deal, "seller": i * 8 + year, "buyer": j * 8 + year, "pair": pair}
+    data = pl.DataFrame(columns | {"y": rng.poisson(np.exp(eta) * rng.gamma(4, 1 / 4, len(i)))})
+    absorbed = ["seller", "buyer", "pair"]
+    return workloads.Workload(
+        data.filter(i != j), numerics=["deal"], absorbed=absorbed, cluster="pair"
+    )
+
+
+def gravity(**options):
+    yield race("three-way gravity", _gravity_data(**options), peers.fixest)
 
 
 def groups(**options):
@@ -202,6 +241,24 @@ def inference(**options):
     )
 
 
+def effects(**options):
+    work = workloads.make("mixed", **options)
+    for terms in ("ns(x0, 4)", "ns(x0, 4) * f0", "x0 * x1"):
+        own = replace(work, numerics=[terms, *work.numerics[2:]])
+        curve = partial(fit(own).adjusted_rates, "x0")
+        yield against(f"a 100-point curve of {terms}", curve, "the fit", partial(fit, own))
+    rng, levels = np.random.default_rng(0), work.data.head(100_000)
+    for count, verb, name in (
+        (1_000, lambda model: model.rate_ratios("g", pairs="all"), "all pairs"),
+        (200, lambda model: model.tidy(conf_method="profile"), "profile limits"),
+    ):
+        data = levels.with_columns(g=rng.integers(count, size=levels.height).astype(str))
+        own = replace(work, data=data, factors=["g"])
+        yield against(
+            f"{name} of {count:,} levels", partial(verb, fit(own)), "the fit", partial(fit, own)
+        )
+
+
 def spline(**options):
     work = workloads.make("dense", **options)
     curved, plain = replace(work, numerics=["ns(x0, 5)"]), replace(work, numerics=work.numerics[:5])
@@ -254,6 +311,8 @@ CASES = {
     "group-verbs": group_verbs,
     "absorbed": absorbed,
     "weakly-connected": weakly_connected,
+    "gravity": gravity,
+    "motor": motor,
     **{
         f"{f}-{name}": partial(_family, f, name)
         for f in list(FAMILIES)[2:]
@@ -266,6 +325,7 @@ CASES = {
     "lasso": lasso,
     "survey": survey,
     "inference": inference,
+    "effects": effects,
     "spline": spline,
     "report": report,
     "person-time": person_time,

@@ -4,8 +4,11 @@ import statistics
 import threading
 import time
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import psutil
+
+from polars_poisson.solver.systems.dense import DenseSystem
 
 LONG = 8  # Seconds after which a call is not repeated.
 
@@ -57,3 +60,17 @@ def against(work, call, peer, peer_call, *, whole_process=False):
     first = time.perf_counter() - start
     seconds = first if first > LONG else median_time(call)[0]
     return Result(work, seconds, megabytes, peer, median_time(peer_call)[0])
+
+
+def count_passes(call, rows):
+    """The solver's passes over all rows, and those of them with curvature, as a remark."""
+    passes, summed = [], DenseSystem._summed
+
+    def counted(system, source, *others):
+        sums = summed(system, source, *others)
+        passes.extend([sums.information is not None] * (source.length == rows))
+        return sums
+
+    with patch.object(DenseSystem, "_summed", counted):
+        call()
+    return f" ({len(passes)} passes, {sum(passes)} with curvature)" * bool(passes)

@@ -5,6 +5,7 @@ pscl, survey and survival.
 """
 
 import argparse
+import os
 import platform
 import subprocess
 import sys
@@ -52,8 +53,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the rows")
     parser.add_argument("--shape", type=float, default=1.0, help="stretches levels and columns")
-    parser.add_argument("--here", action="store_true", help="print only rows, from this process")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--here", action="store_true", help="print only rows, from this process")
+    where.add_argument("--avx2", action="store_true", help="hold OpenBLAS and NumPy to AVX2")
     options = vars(parser.parse_args())
+    if options.pop("avx2"):  # They read these as they load, so only new processes heed them.
+        os.environ["OPENBLAS_CORETYPE"] = "Haswell"
+        os.environ["NPY_DISABLE_CPU_FEATURES"] = "X86_V4 AVX512_ICL AVX512_SPR"
     names, here = options.pop("cases") or CASES, options.pop("here")
     if here:
         warnings.simplefilter("ignore", pp.PoissonWarning)

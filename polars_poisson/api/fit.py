@@ -337,7 +337,7 @@ class Fit(Generic[Rows_co]):
             `"count"` makes those the limits for a new count, which are far wider than its mean's.
         unseen
             What a new level or group, or a combination that is not estimable, gives. With
-            `"reference"` a new level counts as its factor's first, and the other two are null.
+            `"reference"` a new level counts as its factor's reference, and the other two are null.
 
         Examples
         --------

@@ -14,6 +14,7 @@ from polars_poisson.io.writing import check_suffix, replacing, written
 from polars_poisson.model.model import Model
 from polars_poisson.model.summary import Summary
 from polars_poisson.report.documents import WRITERS, Document
+from polars_poisson.report.sentences import COUNT_PART
 from polars_poisson.report.side_by_side import Style, side_by_side
 
 _MOST_COLUMNS = 24
@@ -92,4 +93,7 @@ def model_table(
     """
     style = Style({} if labels is None else labels, as_names(terms), conf_level, digits)
     note = f"Rate ratios with {100 * conf_level:g}% confidence limits."
-    return ModelTable(Document(side_by_side(_columns(fits), style), note))
+    models = _columns(fits)
+    if not all(model.spec.family.is_proportional for model in models.values()):
+        note += f" {COUNT_PART}"
+    return ModelTable(Document(side_by_side(models, style), note))

@@ -26,7 +26,10 @@ def _recoded(learnt: Learnt, batch: Batch) -> tuple[Array, Array | None, Failure
     if (places < 0).any() and (missing := (places < 0).take(codes)).any():
         names = labels(values.gather(np.unique(codes[missing])[:EXAMPLES])).to_list()
         unseen = missing
-        rule, choice = "a level that the fit saw", "Pass unseen='reference' to use the first level."
+        rule, choice = (
+            "a level that the fit saw",
+            "Pass unseen='reference' to use the reference level.",
+        )
         report = unseen_rows(learnt.variable.name, rule, int(missing.sum()), names, choice)
     if (places == np.arange(len(places)))[places >= 0].all() and unseen is None:
         return codes, None, report

@@ -14,12 +14,12 @@ from polars_poisson.data.sql import parse_sql
 class Recipe:
     """`columns` are names with their SQL, in order. `reading` holds the options for files.
 
-    `singles` are the input's Float32 columns, which a database compares otherwise than Polars.
+    `floats` are the input's columns of floats, with their bits. A database needs to know of them.
     """
 
     columns: Mapping[str, str] = field(default_factory=dict)
     reading: Mapping[str, Any] = field(default_factory=dict)
-    singles: tuple[str, ...] = ()
+    floats: Mapping[str, int] = field(default_factory=dict)
 
     def _traced(
         self, names: Collection[str], present: Collection[str]
@@ -33,8 +33,8 @@ class Recipe:
                 del needed[name]
                 needed |= dict.fromkeys(sources)
                 steps[name] = text
-        singles = tuple(name for name in self.singles if name in needed)
-        return Recipe(dict(reversed(steps.items())), self.reading, singles), list(needed)
+        floats = {name: bits for name, bits in self.floats.items() if name in needed}
+        return Recipe(dict(reversed(steps.items())), self.reading, floats), list(needed)
 
     def _can_make(self, name: str, present: Collection[str]) -> bool:
         earlier = list(self.columns)[: list(self.columns).index(name)]

@@ -12,13 +12,14 @@ import polars as pl
 from polars_poisson.core.arrays import Array, Scatter, even_slices, floats, joint_codes
 from polars_poisson.core.blocks import Block
 from polars_poisson.core.columns import output
-from polars_poisson.core.errors import FitError, check_per, warn
+from polars_poisson.core.errors import FitError, check_per, listing, warn
 from polars_poisson.core.levels import labels
 from polars_poisson.data.dataset import Dataset
 from polars_poisson.data.reader import Batch
+from polars_poisson.data.spec import Spec
 from polars_poisson.data.stacks import FitData
 from polars_poisson.data.totals import risk_and_events
-from polars_poisson.formula.bases import NaturalSpline, Polynomial, Smooth
+from polars_poisson.formula.bases import Centred, NaturalSpline, Polynomial, Smooth
 from polars_poisson.formula.compiler import from_years, is_date
 from polars_poisson.formula.encoding import Learnt
 from polars_poisson.inference import wald
@@ -100,7 +101,11 @@ def _curve_values(estimates: Estimates, data: FitData | None, position: int) -> 
     return values
 
 
-def _unit(item: Learnt) -> str:
+def _unit(item: Learnt, spec: Spec) -> str:
+    if item.variable.kind == "number" and is_date(
+        spec.types.get(item.variable.source.value, pl.Null())
+    ):
+        return f"(1970 + days from 1970-01-01 to {item.variable.name} / 365.25)"
     if item.variable.kind != "scale":
         return item.variable.name
     assert isinstance(item.basis, Polynomial)
@@ -186,7 +191,9 @@ def _of_term(estimates: Estimates, data: FitData | None, index: int, base: Array
     if len(term) > 1 and is_aliased.any() and all(axis.codes for axis in axes):
         values[is_aliased if totals is None else totals[0] == 0] = np.nan
     named = [(axis, at) for axis, at in zip(axes, settings.T, strict=True) if axis.name]
-    units = [_unit(encoding.learnt[axis.positions[0]]) for axis in axes if not axis.name]
+    units = [
+        _unit(encoding.learnt[axis.positions[0]], estimates.spec) for axis in axes if not axis.name
+    ]
     if not named:
         return _Part(encoding.term_name(0, index), [None], " * ".join(units), values, errors)
     keys = pl.DataFrame(
@@ -277,9 +284,16 @@ def relativities(
     error *= np.nan if part.absorbed or spec.family.has_components else 1
     parts.insert(0, _Part(BASE, [None], None, value + np.log(per), error))
     if any((abs(own.values) > _MAX_LOG).any() for own in parts):
+        far = [
+            own.variable.name for own in estimates.encoding.learnt if isinstance(own.basis, Centred)
+        ]
         raise _refusal(
-            "a multiplier overflows. Centre the numbers that are far from 0, as in I(year - 2020)."
+            "a multiplier overflows. Centre the numbers that are far from 0, as in "
+            f"I({far[0] if far else 'year'} - 2020)."
         )
+    if (aliased := np.flatnonzero(estimates.status == Status.ALIASED)).size:
+        names = listing(estimates.labels[k] for k in aliased)
+        warn(f"{names} is aliased, so the table holds only for rows that are like the fitted ones.")
     if any(np.isnan(own.values).any() for own in parts):
         warn("Some relativities are null: they have no events, or no rows, to be estimated from.")
     return pl.concat(_frame(estimates, own, conf_level) for own in parts)

@@ -1,5 +1,7 @@
 """The command line. The work is imported only once a command runs, so that help is quick."""
 
+import atexit
+import gc
 import inspect
 import sys
 import warnings
@@ -12,6 +14,8 @@ import typer
 from typer import Argument, Option
 
 from polars_poisson.core.errors import FormulaError, PoissonError, UsageError, printable
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = typer.Typer(
     help="Poisson regression, rates and contingency tables.\n\n"
@@ -148,7 +152,10 @@ def _with_options(group: Command) -> Callable[[Command], Command]:
 def _pairs(option: str, items: list[str] | None) -> dict[str, str]:
     if not all("=" in item for item in items or ()):
         raise UsageError(f"--{option} takes NAME=VALUE.")
-    return {name: value for name, _, value in (item.partition("=") for item in items or ())}
+    pairs = {name: value for name, _, value in (item.partition("=") for item in items or ())}
+    if option in ("min", "max") and len(pairs) < len(items or ()):
+        raise UsageError(f"--{option} is given twice for one name.")
+    return pairs
 
 
 @app.command()
@@ -346,6 +353,9 @@ def _say(kind: str, message: object) -> None:
 
 
 def main() -> None:
+    # Most of a small run is imports, whose objects the collector would search again and again.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("Warning", message)

@@ -35,7 +35,7 @@ class JobData:
     training: Frame
     held_out: Frame | None
     left_out: str
-    singles: tuple[str, ...]
+    floats: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,9 @@ def _with_held_out(holdout: Holdout, frame: pl.LazyFrame) -> pl.LazyFrame:
 def load(setting: Setting) -> JobData:
     job, (raw, everything) = setting.job, read_input(setting, setting.job.input)
     left_out, stored = left_out_text(raw.left_out), schema_of(raw.frame)
-    singles = tuple(name for name, dtype in stored.items() if dtype == pl.Float32)
+    floats = {
+        name: 64 if own == pl.Float64 else 32 for name, own in stored.items() if own.is_float()
+    }
     schema, used = schema_of(everything), _used(job)
     needs_all = "." in used or any(model.augment for model in job.models.values())
     wanted = {*used, *setting.loaded_columns}
@@ -181,9 +183,9 @@ def load(setting: Setting) -> JobData:
         rows = collect(person_time(rows, **job.person_time.given()))
         everything = rows.lazy()
     if not job.holdout:
-        return JobData(everything, rows, rows, None, left_out, singles)
+        return JobData(everything, rows, rows, None, left_out, floats)
     marked = like(rows, _with_held_out(job.holdout, rows.lazy()))
     training, held_out = (
         marked.filter(pl.col(_HELD_OUT) == side).drop(_HELD_OUT) for side in (False, True)
     )
-    return JobData(everything, rows, training, held_out, left_out, singles)
+    return JobData(everything, rows, training, held_out, left_out, floats)

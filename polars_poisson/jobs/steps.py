@@ -112,7 +112,7 @@ class Steps:
         job = self.setting.job
         options = frozen.spelling_of(self.setting.loaded) | job.input.options
         options.pop("separator", None)
-        return Recipe() if job.person_time else Recipe(job.columns, options, self.data.singles)
+        return Recipe() if job.person_time else Recipe(job.columns, options, self.data.floats)
 
     def models(self) -> None:
         job, fitted = self.setting.job, self._fitted()

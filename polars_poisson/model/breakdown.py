@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from polars_poisson.core.columns import as_names, refuse_overwrite
+from polars_poisson.core.errors import UsageError
 from polars_poisson.data.measures import Measure, measure_columns
 
 Keys = Measure | Sequence[Measure] | None
@@ -30,6 +31,8 @@ class Breakdown:
         keys: list[Any] = list(by) if is_many else [by] * (by is not None)  # type: ignore[arg-type]
         measure_columns(*keys)
         computed = {f"<key {k}>": key for k, key in enumerate(keys) if isinstance(key, pl.Expr)}
+        if not all(key.meta.is_length_preserving() for key in computed.values()):
+            raise UsageError("An expression in by= must give one value for each row.")
         shown = {name: key.meta.output_name() for name, key in computed.items()}
         own = as_names(
             [key if isinstance(key, str) else f"<key {k}>" for k, key in enumerate(keys)]

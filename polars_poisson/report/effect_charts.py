@@ -8,6 +8,7 @@ import polars as pl
 
 from polars_poisson.core.errors import FitError
 from polars_poisson.core.levels import labels
+from polars_poisson.families.base import Family
 from polars_poisson.report.theme import (
     BLUE,
     MOST_LEVELS,
@@ -57,6 +58,7 @@ def rate_axis(per: float) -> Axis:
 def intervals(rows: pl.DataFrame, title: str, name: str, axis: Axis) -> alt.LayerChart:
     """A dot and a line for each row of `label`, `value`, `conf_low` and `conf_high`."""
     shown, subtitle = first_levels(axis.drawn(rows).select("label", *_NUMBERS))
+    subtitle = subtitle or "A row without a dot has no estimate" * shown["value"].has_nulls()
     order = alt.Scale(domain=[drawable(label) for label in shown["label"]])
     base = chart(shown, height=max(60, 20 * shown.height)).encode(
         y=alt.Y("label:N", title=drawable(name), scale=order, axis=alt.Axis(labelLimit=260))
@@ -124,9 +126,11 @@ def of_settings(
     return intervals(rows.with_columns(label=names), title, name, axis)
 
 
-def forest(ratios: pl.DataFrame) -> alt.LayerChart:
+def forest(ratios: pl.DataFrame, family: Family) -> alt.LayerChart:
     rows = ratios.rename({"term": "label", "estimate": "value"})
-    return intervals(rows, "Rate ratios", "Term", RATIO)
+    return intervals(
+        rows, "Rate ratios" + " of the count part" * family.modifies_zero, "Term", RATIO
+    )
 
 
 def caterpillar(effects: pl.DataFrame) -> alt.LayerChart:

@@ -23,6 +23,16 @@ def is_curve(encoding: Encoding, term: Sequence[int]) -> bool:
     return any(encoding.variables[i].kind in ("ns", "poly", "s") for i in term)
 
 
+def base_term(encoding: Encoding) -> str | None:
+    """Without an intercept, the term whose coefficients are rates, and no ratios."""
+    part = encoding.parts[0]
+    for k, (term, codings) in enumerate(zip(part.terms, encoding.codings[0], strict=True)):
+        is_full = all(encoding.learnt[i].is_factor for i in term) and set(codings) == {"full"}
+        if is_full and not (part.intercept or k in part.shrunk):
+            return encoding.term_name(0, k)
+    return None
+
+
 def forest_rows(
     encoding: Encoding, ratios: pl.DataFrame, terms: Sequence[str] = ()
 ) -> pl.DataFrame:
@@ -32,7 +42,9 @@ def forest_rows(
         encoding.term_name(0, k) for k, own in enumerate(part.terms) if not is_curve(encoding, own)
     ]
     rows = ratios.filter(component="count") if "component" in ratios else ratios
-    rows = rows.filter(pl.col("variable").is_in(names))
+    rows = rows.filter(
+        pl.col("variable").is_in(names), pl.col("variable").ne_missing(base_term(encoding))
+    )
     if terms:
         rows = pl.concat(_of_term(encoding, rows, name) for name in terms).unique(
             maintain_order=True

@@ -212,7 +212,7 @@ def one_way(totals: pl.DataFrame, name: str) -> alt.LayerChart:
         return chart(own, width=width).encode(x=x, y=y, color=series(["Observed", "Model"]))
 
     both = alt.layer(
-        rates("expected", "Model").mark_line(point=True),
+        rates("expected", "Model").mark_point(size=70, opacity=1, shape="diamond", filled=True),
         rates("observed", "Observed").mark_circle(size=55, opacity=1),
     )
     title = f"Observed and predicted by {name}"

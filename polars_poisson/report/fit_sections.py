@@ -120,10 +120,13 @@ def _ratios(model: Model, ratios: pl.DataFrame, per: float) -> Section:
     parts += [
         "In the zero part, the ratios are odds ratios of a zero."
     ] * model.spec.family.has_components
+    parts += [sentences.COUNT_PART] * (not model.spec.family.is_proportional)
+    if base := effects.base_term(encoding):
+        parts.append(f"Without an intercept, the rows of {base} are rates, and no ratios.")
     parts += [_ratio_table(model, inline)] * bool(inline.height)
     for (name,), own in ratios.filter(is_folded).partition_by("variable", as_dict=True).items():
         parts.append(Folded(f"The {own.height:,} coefficients of {name}", _ratio_table(model, own)))
-    parts += [effect_charts.forest(drawn)] if drawn.height else []
+    parts += [effect_charts.forest(drawn, model.spec.family)] if drawn.height else []
     return Section(
         "Rate ratios", parts, findings=[own for own in clearest if own != sentences.INTERACTIONS]
     )

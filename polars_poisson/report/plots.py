@@ -55,7 +55,7 @@ class FitPlots:
                 "The model has no coefficients to draw beside its intercept. "
                 "For a curve, use plot.rate_ratios."
             )
-        return effect_charts.forest(shown)
+        return effect_charts.forest(shown, self._model.spec.family)
 
     def random_effects(self, factor: str | None = None) -> alt.LayerChart:
         """A caterpillar chart of one random factor, by default the first."""

@@ -9,6 +9,7 @@ INTERACTIONS = (
     "With interactions, "
     "the ratio of a main effect holds where the other variable is at its reference, or 0."
 )
+COUNT_PART = "Under a hurdle or truncation, the ratios are those of the counts before it."
 _LEVEL = 0.05
 _TESTS = {"lr": "likelihood-ratio", "rao": "score", "wald": "Wald", "f": "F"}
 

@@ -9,14 +9,14 @@ import polars as pl
 
 from polars_poisson.core.errors import UsageError, check_conf_level, suggestion
 from polars_poisson.data.learning import MAX_COLUMNS
-from polars_poisson.formula.compiler import arguments
+from polars_poisson.formula.compiler import Schema, arguments, is_date
 from polars_poisson.formula.terms import Variable
 from polars_poisson.inference import shrunk
 from polars_poisson.inference.estimates import Estimates
 from polars_poisson.model.model import Model
 from polars_poisson.model.summary import errors_phrase
 from polars_poisson.model.tidy import TidyOptions, tidy
-from polars_poisson.report.effects import is_curve
+from polars_poisson.report.effects import base_term, is_curve
 
 KEYS = ("variable", "level")
 FOOTER = ("Rows", "Events", "Family", "Errors", "AIC")
@@ -90,12 +90,13 @@ def _cells(model: Model, style: Style) -> Iterator[tuple[_Key, str]]:
         rows.setdefault((row.get("component", "count"), row["variable"]), []).append(row)
     for k, (name, part) in enumerate(zip(model.spec.family.parts, encoding.parts, strict=True)):
         terms = [encoding.term_name(k, index) for index in range(len(part.terms))]
+        base = None if k else base_term(encoding)
         for term in terms + [encoding.variables[i].name for i in part.absorbed]:
             if (name, term) in others:
                 yield (name, term, ""), others[name, term]
                 continue
             for row in rows.get((name, term), ()):
-                text = _WORDS.get(row["status"]) or style.ratio(row)
+                text = _WORDS.get(row["status"]) or style.ratio(row) + ", rate" * (term == base)
                 yield (name, term, row["level"] or ""), text
 
 
@@ -136,13 +137,13 @@ def _term_labels(
 ) -> dict[str, tuple[str, set[str]]]:
     """For each term its readable name, and the names by which it can be asked for."""
     found = {}
-    for encoding in (model.estimates.encoding for model in models):
+    for encoding, types in ((model.estimates.encoding, model.spec.types) for model in models):
         for k, part in enumerate(encoding.parts):
             named = {encoding.term_name(k, index): own for index, own in enumerate(part.terms)}
             named |= {encoding.variables[i].name: (i,) for i in part.absorbed}
             for name, term in named.items():
                 variables = [encoding.variables[i] for i in term]
-                readable = " × ".join(_readable(own, labels) for own in variables)
+                readable = " × ".join(_readable(own, labels, types) for own in variables)
                 aliases = {
                     name,
                     *(own.name for own in variables),
@@ -152,7 +153,7 @@ def _term_labels(
     return found
 
 
-def _readable(variable: Variable, labels: Mapping[str, str]) -> str:
+def _readable(variable: Variable, labels: Mapping[str, str], types: Schema) -> str:
     """The column's own name or label, where the function around it changes no unit."""
     source = variable.source
     if source.kind == "call" and source.value == "cut":
@@ -160,7 +161,8 @@ def _readable(variable: Variable, labels: Mapping[str, str]) -> str:
     if variable.name in labels or source.kind != "name":
         return labels.get(variable.name, variable.name)
     unit = {"scale": ", per standard deviation", "score": ", per step"}.get(variable.kind, "")
-    return labels.get(source.value, source.value) + unit
+    is_trend = variable.kind == "number" and is_date(types.get(source.value, pl.Null()))
+    return labels.get(source.value, source.value) + unit + ", per year" * is_trend
 
 
 def side_by_side(models: Mapping[str, Model], style: Style) -> pl.DataFrame:

@@ -106,10 +106,21 @@ def test_sql_equals_predict(database, rows, new, formula, tmp_path):
     check(database, pp.load(fit.save(tmp_path / "model.json")), new, "rate", 1000)
 
 
-def test_a_row_that_predict_refuses_is_null(database, rows):
-    fit, (dialect, run) = pp.fit(rows, "y ~ cut(x, [0])", exposure="t"), database
-    bad = pl.DataFrame({"x": [np.nan, 1.0], "t": [1.0, -1.0]})
-    assert run(bad, fit.sql(dialect)) == [(None,), (None,)]
+@pytest.mark.parametrize(
+    ("terms", "bad"),
+    [
+        ("cut(x, [0])", {"x": np.nan}),
+        ("ns(x, 3)", {"x": np.inf}),
+        ("x", {"t": -1.0}),
+        ("x", {"t": np.nan}),
+        ("log(w)", {"w": 0}),
+        ("sqrt(w)", {"w": -1}),
+        ("I(x / w)", {"w": 0}),
+    ],
+)
+def test_a_row_that_predict_refuses_is_null(database, rows, terms, bad):
+    fit, (dialect, run) = pp.fit(rows, f"y ~ {terms}", exposure="t"), database
+    assert run(pl.DataFrame({"x": 1.0, "t": 1.0, "w": 1} | bad), fit.sql(dialect)) == [(None,)]
 
 
 def test_thousands_of_levels_and_of_terms(database):
@@ -133,6 +144,25 @@ def test_a_jobs_model_makes_its_columns(database, rows, new, tmp_path):
     band = "WHEN x > 1.5 OR a IN ('p', 'it''s') THEN 'high' WHEN day < DATE '2021-01-01' THEN 'old'"
     columns = f'x = "x / 2 + LEAST(g, 5) / 3"\nz = "CASE {band} END"'
     check(database, run_job(tmp_path, rows, columns), new)
+
+
+@pytest.mark.parametrize(
+    ("made", "bad"),
+    [
+        ("CASE WHEN t / w > 1 THEN 1 ELSE 0 END", {"t": 0.0, "w": 0}),
+        ("COALESCE(t / w, 0)", {"w": 0}),
+        ("GREATEST(LN(t), 0.1)", {"t": -1.0}),
+    ],
+)
+def test_no_step_of_a_job_hides_a_failed_one(database, rows, tmp_path, made, bad):
+    fit, (dialect, run) = run_job(tmp_path, rows, f"z = '{made}'"), database
+    assert run(pl.DataFrame({"x": 1.0, "t": 1.0, "w": 1} | bad), fit.sql(dialect)) == [(None,)]
+    check(database, fit, rows[:20])
+
+
+def test_a_case_may_step_around_a_zero(database, rows, tmp_path):
+    fit = run_job(tmp_path, rows, "z = 'CASE WHEN g > 0 THEN t / g ELSE 0 END'")
+    check(database, fit, rows[:50])
 
 
 @pytest.mark.parametrize("made", ["g % 5", "EXTRACT(DAY FROM day)", "single >= 0.7"])

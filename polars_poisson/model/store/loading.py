@@ -256,7 +256,7 @@ def _model(record: saved.SavedModel) -> Model:
         doubts=Doubts(np.array([record.error_ratio]), record.better_family),
     )
     recipe = record.recipe
-    return model.with_recipe(Recipe(dict(recipe.columns), recipe.reading, recipe.singles))
+    return model.with_recipe(Recipe(dict(recipe.columns), recipe.reading, recipe.floats))
 
 
 def read_model(path: FilePath, storage_options: StorageOptions) -> Model:

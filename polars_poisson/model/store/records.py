@@ -70,7 +70,7 @@ class SavedRecipe(Record):
 
     columns: list[tuple[str, str]] = []
     reading: dict[str, str | int | list[str]] = {}
-    singles: tuple[str, ...] = ()
+    floats: dict[str, int] = {}
 
 
 class SavedLearnt(Record):

@@ -154,7 +154,7 @@ def write_model(model: Model, path: FilePath, options: StorageOptions) -> None:
             "recipe": {
                 "columns": list(model.recipe.columns.items()),
                 "reading": model.recipe.reading,
-                "singles": model.recipe.singles,
+                "floats": model.recipe.floats,
             },
             "keys": list(map(_key, model.keys)),
             "fits": list(map(_fit, _with_curve_values(model))),

@@ -1,5 +1,6 @@
 """Small pieces of SQL that mean the same in every dialect."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
@@ -86,3 +87,21 @@ def polynomial(x: Sql, falling: Sequence[float]) -> Sql:
     for coefficient in falling[first + 1 :]:
         result = binary(exp.Add, coefficient, times(x, result))
     return result
+
+
+def is_finite(value: Sql) -> Sql:
+    return binary(exp.LTE, exp.Abs(this=value), sys.float_info.max)
+
+
+# Outside their domains, databases variously give NULL, an infinity or an error. These give NULL.
+def log(value: Sql) -> Sql:
+    return cases([(binary(exp.GT, value, 0), exp.Ln(this=value))])
+
+
+def root(value: Sql) -> Sql:
+    return cases([(binary(exp.GTE, value, 0), exp.Sqrt(this=value))])
+
+
+def divisor(value: Sql) -> Sql:
+    is_constant = isinstance(value.this if isinstance(value, exp.Cast) else value, exp.Literal)
+    return value if is_constant else exp.Nullif(this=value, expression=number(0))

@@ -99,7 +99,7 @@ class _Linear:
                 self.variables.guards[f"{source.text} is known"] = self.variables.is_known(source)
             new = self._term(rest, np.zeros(table.shape[1:])) if item.has_spare else None
             return self.variables.look_up(source, values, number(0) if self.sparse else new)
-        x = self.variables.number(source)
+        x = self.variables.finite(source)
         if not rest:
             return _curve(item.basis, x, table)
         columns = (_curve(item.basis, x, unit) for unit in np.eye(len(table)))
@@ -131,25 +131,25 @@ def _without_zeros(mean: Sql, theta: float) -> Sql:
 def _of_fit(estimates: Estimates, columns: Columns, request: Prediction) -> Sql:
     spec, count, encoding = estimates.spec, estimates.solution.count, estimates.encoding
     variables, roles = Variables(columns, spec.types), request.roles(spec)
-    offsets = [variables.number(own) for own in spec.formula.offsets if "offset" in roles]
+    offsets = [variables.finite(own) for own in spec.formula.offsets if "offset" in roles]
     terms = [*_Linear(variables, encoding).terms(count.coefficients), *offsets] or [number(0)]
     value, exposure = parts.double(chained(exp.Add, terms)), None
     if "exposure" in roles and (measure := spec.measures.get("exposure")) is not None:
         if not isinstance(measure, Node):
             raise refusal("its exposure is more than arithmetic. Make it a column first.")
-        exposure = variables.number(measure)
+        exposure = variables.finite(measure)
         variables.guards["exposure"] = binary(exp.GTE, exposure, 0)
     if request.kind == "link":
-        value = binary(exp.Add, value, exp.Ln(this=exposure)) if exposure else value
+        value = binary(exp.Add, value, parts.log(exposure)) if exposure else value
     else:
         value = times(exposure, exp.Exp(this=value)) if exposure else exp.Exp(this=value)
         if spec.family.least_count:
             value = _without_zeros(value, float(estimates.statistics.theta))
         if request.kind == "rate" and not spec.family.is_proportional and spec.has_exposure:
-            value = binary(exp.Div, value, exposure or exp.Exp(this=offsets[0]))
+            value = binary(exp.Div, value, parts.divisor(exposure or exp.Exp(this=offsets[0])))
         value = value if request.per == 1 else times(request.per, value)
     guards = [_is_estimable(variables, encoding, ray) for ray in count.rays]
-    guards = [*variables.guards.values(), *guards]
+    guards = [*columns.guards.values(), *variables.guards.values(), *guards]
     return cases([(chained(exp.And, guards), value)]) if guards else value
 
 
@@ -183,6 +183,9 @@ def prediction_sql(model: Model, dialect: str, request: Prediction) -> str:
             "Load relativities() into the database, and join them."
         )
     needed = [*model.by, *needed_columns(model.spec, request.roles(model.spec))]
+    inputs = set(model.recipe.inputs(needed))
+    if len({name.casefold() for name in inputs}) < len(inputs):
+        raise refusal("some of its columns differ only in case, which most databases ignore.")
     columns = Columns(model.recipe.leading_to(needed), is_sqlite=target == "sqlite")
     if model.by:
         groups = replace(model, origin=None).groups()

@@ -1,7 +1,6 @@
 """The pieces of a formula as SQL, by the rules of `formula/compiler.py`."""
 
 import re
-import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ _OPERATORS: dict[str, type[exp.Binary]] = {
     **{"<": exp.LT, "<=": exp.LTE, ">": exp.GT, ">=": exp.GTE, "==": exp.EQ, "!=": exp.NEQ},
     **{"&": exp.And, "|": exp.Or},
 }
-_FUNCTIONS = {"log": exp.Ln, "sqrt": exp.Sqrt, "exp": exp.Exp, "abs": exp.Abs, "floor": exp.Floor}
+_FUNCTIONS = {"exp": exp.Exp, "abs": exp.Abs, "floor": exp.Floor}
 _DAY, _UNIX_JULIAN_DAY = 86_400.0, 2_440_587.5
 
 
@@ -115,6 +114,8 @@ class Variables:
             return Typed(compared, pl.Boolean())
         result, *others = map(self.number, node.args)
         for operator, other in zip(node.operators, others, strict=True):
+            if operator in ("/", "%%", "%/%"):
+                other = parts.divisor(other)
             if operator == "%%":
                 result = parts.remainder(result, other)
             elif operator == "%/%":
@@ -123,11 +124,11 @@ class Variables:
                 result = binary(_OPERATORS[operator], result, other)
         return Typed(result, pl.Float64())
 
-    def _finite(self, node: Node) -> Sql:
-        """Most databases put NaN above every number, where a comparison would hide it."""
+    def finite(self, node: Node) -> Sql:
+        """A number that `predict` requires to be finite. Most databases would go on with NaN."""
         value, dtype = self.number(node), self._typed(node).dtype
         if any(node.names()) and (dtype is None or dtype.is_float()):
-            self.guards[node.text] = binary(exp.LTE, exp.Abs(this=value), sys.float_info.max)
+            self.guards[node.text] = parts.is_finite(value)
         return value
 
     def _compared(self, node: Node, other: Node) -> Sql:
@@ -143,12 +144,12 @@ class Variables:
             return number(float(np.float32(_value_of(node))))
         if dtype is None or is_text(dtype) or is_date(dtype) or dtype.is_integer():
             return value
-        return self._finite(node)
+        return self.finite(node)
 
     def _call(self, node: Node) -> Sql:
         if node.value == "clip":
             found = arguments(node, "x", "low", "high")
-            x, low, high = self._finite(found["x"]), constant(found["low"]), constant(found["high"])
+            x, low, high = self.finite(found["x"]), constant(found["low"]), constant(found["high"])
             limits = (binary(exp.LT, x, low), number(low)), (binary(exp.GT, x, high), number(high))
             return cases(limits, x)
         if node.value in ("cut", "diag", "symm"):
@@ -162,13 +163,10 @@ class Variables:
             if any(is_date(self._types.get(own.value, pl.Null())) for own in node.names()):
                 raise refusal(f"{node.text} counts in a unit of Polars. Make it a column first.")
             return x
-        if node.value == "log10":
-            return binary(exp.Div, exp.Ln(this=x), np.log(10))
-        return (
-            exp.Ln(this=binary(exp.Add, 1, x))
-            if node.value == "log1p"
-            else _FUNCTIONS[node.value](this=x)
-        )
+        if node.value in ("log", "log10", "log1p"):
+            logs = parts.log(binary(exp.Add, 1, x) if node.value == "log1p" else x)
+            return binary(exp.Div, logs, np.log(10)) if node.value == "log10" else logs
+        return parts.root(x) if node.value == "sqrt" else _FUNCTIONS[node.value](this=x)
 
     def look_up(self, node: Node, values: Mapping[str, Sql], otherwise: Sql | None = None) -> Sql:
         """The value that goes with a factor's level."""
@@ -181,7 +179,7 @@ class Variables:
     def _level(self, node: Node) -> Typed:
         typed = self._typed(node)
         return (
-            typed._replace(sql=self._finite(node))
+            typed._replace(sql=self.finite(node))
             if typed.dtype and typed.dtype.is_float()
             else typed
         )
@@ -200,7 +198,7 @@ class Variables:
 
     def _in_band(self, node: Node, level: str) -> Sql:
         found = arguments(node, "x", "breaks")
-        x, breaks = self._finite(found["x"]), increasing(found["breaks"])
+        x, breaks = self.finite(found["x"]), increasing(found["breaks"])
         band = band_labels(list(map(number_text, breaks))).index(level)
         edges = pl.Series(breaks, dtype=self._precision(found["x"])).to_list()
         above = [binary(exp.GTE, x, edges[band - 1])] if band else []
