@@ -51,7 +51,7 @@ def _plain(name, strings, **options):
 
 
 def _motor_data(seed, scale, shape):
-    """Real policies, which are not part of the project. The variable FRENCH_MOTOR names the file."""
+    """Real policies, which are not part of the project. FRENCH_MOTOR can name their file."""
     data = pl.read_parquet(os.environ.get("FRENCH_MOTOR", "../shared/inputs/french_motor.parquet"))
     numbers = ["bonus", "driver_age", "vehicle_age", "power"]
     common = pl.when(pl.len().over("make") >= 200).then("make").otherwise(pl.lit("other"))
@@ -187,7 +187,10 @@ def survey(**options):
 def _of_family(family, name, rows, seed, shape):
     """A workload with so many rows, whose counts follow the family."""
     work = workloads.make(name, seed=seed, scale=rows / 1e6, shape=shape)
-    rng, mean = np.random.default_rng(seed), 3 * fit(work).predict(work.data)["fitted"].to_numpy()
+    rng, mean = (
+        np.random.default_rng(seed),
+        3 * fit(work).predict(work.data)["fitted"].fill_null(0).to_numpy(),
+    )
     if "nb" in family or "negbin" in family:
         mean *= rng.gamma(2, 0.5, len(mean))
     y = rng.poisson(mean)

@@ -119,9 +119,9 @@ class Prediction:
 
     @property
     def needs(self) -> str | None:
-        return (
-            self.conf_level and (self.kind if self.kind in ("link", "zero") else "mean")
-        ) or None
+        if self.interval == "count" or not self.conf_level:
+            return "count" if self.conf_level else None
+        return self.kind if self.kind in ("link", "zero") else "mean"
 
     def roles(self, spec: Spec) -> Sequence[str]:
         if self.kind == "zero" or (self.kind == "rate" and spec.family.is_proportional):
@@ -140,9 +140,9 @@ class Prediction:
             centre = linear.family.mean(linear.etas, block.exposure) * self.per
         values = [centre]
         if self.interval == "count":
-            assert self.conf_level and linear.variance is not None
+            assert self.conf_level
             counts, share = linear.counts(block)
-            if not linear.family.modifies_zero:
+            if linear.variance is not None:
                 counts = Counts.with_variance(centre, counts.variance + centre**2 * linear.variance)
             return [
                 centre,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from polars_poisson.inference.covariance.leverage import MAX_SIDE_LEVELS, Levera
 from polars_poisson.inference.estimates import Estimates, design_of
 from polars_poisson.model.model import Model
 from polars_poisson.model.requests import Linear, Request
-from polars_poisson.solver.design import Design
+from polars_poisson.solver.design import Design, lay_out
 from polars_poisson.solver.products import Form, Products
 from polars_poisson.solver.solution import Predictor
 
@@ -105,7 +106,28 @@ class _Rows:
     def _forms(self) -> list[Form]:
         count, covariance = self.predictors[0], self.estimates.covariance
         matrices = (m for m in (covariance.matrix, covariance.floor) if m is not None)
-        return [Form.of(count.design, count.free, matrix) for matrix in matrices]
+        design, free = (
+            (self._joint, self.estimates.free) if self._joint else (count.design, count.free)
+        )
+        return [Form.of(design, free, matrix) for matrix in matrices]
+
+    @cached_property
+    def _joint(self) -> Design | None:
+        """All predictors as one design, in which each is multiplied by one of the last values."""
+        designs = [own.design for own in self.predictors]
+        if (
+            not self.estimates.spec.family.modifies_zero
+            or self.estimates.groups
+            or any(own.derived for own in designs)
+        ):
+            return None
+        starts = accumulate((own.layout.width for own in designs), initial=0)
+        terms = [
+            replace(term, values=(*term.values, k - len(designs)), columns=term.columns + start)
+            for k, (design, start) in enumerate(zip(designs, starts, strict=False))
+            for term in design.layout.terms
+        ]
+        return Design(lay_out(terms, designs[0].layout.sizes, (), expand=False))
 
     @cached_property
     def _random(self) -> RandomShare | None:
@@ -127,15 +149,22 @@ class _Rows:
             float(part == {"link": "count"}.get(of, of)) for part in family.parts
         ]
         slopes = family.log_mean_slopes(etas, exposure) if of == "mean" else slopes
-        pairs = zip(products, slopes, strict=True)
-        rows = np.concatenate(
-            [x.rows() * along_rows(1 if s is None else s) for x, s in pairs], axis=-1
-        )
-        variance = pick(self.estimates.covariance).variances(self.estimates.to_solver(rows))
+        block = products[0].block
+        scales = [np.broadcast_to(1.0 if own is None else own, block.y.shape) for own in slopes]
+        if self._joint:
+            joint = Products(self._joint, replace(block, values=(*block.values, *scales)))
+            variance, *floor = map(joint.quadratic, self._forms)
+            variance = defined(variance, floor[0] if floor else None)
+        else:
+            pairs = zip(products, scales, strict=True)
+            rows = np.concatenate([x.rows() * along_rows(own) for x, own in pairs], axis=-1)
+            variance = pick(self.estimates.covariance).variances(self.estimates.to_solver(rows))
         return np.where(variance < _UNBOUNDED, variance, np.nan)
 
     def _judged(self, request: Request, block: Block, at: Array | None) -> _Judged:
         estimates, needs = self.estimates, request.needs
+        if needs == "count":  # A family that modifies zeros gives its own quantiles.
+            needs = None if estimates.spec.family.modifies_zero else "mean"
         pick: Pick = (lambda whole: whole) if at is None else partial(taken, groups=at)
         predictors, family = pick((self.predictors, estimates.solution.family))
         # Derived columns serve variances only.
@@ -192,7 +221,7 @@ class _Rows:
         width = len(self.estimates.names)
         if self.estimates.groups:
             return 16 * BLOCK_ROWS // max(16, width ** (2 if request.needs else 1))
-        is_dense = request.needs and self.estimates.spec.family.modifies_zero
+        is_dense = request.needs and self.estimates.spec.family.modifies_zero and not self._joint
         return min(
             self.predictors[0].design.block_rows, 64 * BLOCK_ROWS // (width if is_dense else 1)
         )

@@ -4,8 +4,9 @@ A design without sheets also takes blocks with a leading axis of groups.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import combinations_with_replacement, product
+from operator import iadd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -253,9 +254,10 @@ class Products:
     def quadratic(self, form: "Form") -> Array:
         """x'Vx for every row."""
         result: Array = np.einsum("...kn,...kn->...n", form.dense @ self.dense, self.dense)
-        for table, key, scale in zip(form.by_dense, self.keys, self.scales, strict=True):
-            for column, values in zip(table, self.dense, strict=True):
-                result += scaled(look_up(column, key) * values, scale)
+        if form.by_dense:
+            rows = zip(form.by_dense, self.keys, self.scales, strict=True)
+            picked = (scaled(look_up(table, key, axis=0).T, scale) for table, key, scale in rows)
+            result += np.einsum("kn,kn->n", reduce(iadd, picked), self.dense)
         for (i, j), table in form.pairs.items():
             at = self.keys[i] if table.ndim == 1 else self.keys[i] * table.shape[1] + self.keys[j]
             result += scaled(scaled(look_up(table, at), self.scales[i]), self.scales[j])
@@ -331,7 +333,7 @@ class Form:
         slots, stacked, sheets = design.solver_slots[free], design.dense_slots, design.layout.sheets
         full = np.zeros((*matrix.shape[:-2], design.slot_count, design.slot_count))
         full[..., slots[:, None], slots] = matrix
-        by_dense = [2 * (s.cells_to_columns @ full[s.columns[:, None], stacked]).T for s in sheets]
+        by_dense = [2 * (s.cells_to_columns @ full[s.columns[:, None], stacked]) for s in sheets]
         pairs = {}
         for i, j in _sheet_pairs(design, design, True):
             a, b = sheets[i], sheets[j]

@@ -1,6 +1,7 @@
 import copy
 import json
 import random
+from contextlib import suppress
 from datetime import date
 
 import polars as pl
@@ -127,3 +128,34 @@ def test_version_1_keeps_the_bands_that_it_was_fitted_with():
     values = pl.DataFrame({"v": pl.Series([0.1, 0.7, 0.9], dtype=pl.Float32)})
     fitted = pp.load(FIXTURES / "models_v1/single.json").predict(values)["fitted"]
     assert fitted.to_list() == pytest.approx([2, 2, 8])
+
+
+VERSION_2 = FIXTURES / "models_v2"
+
+
+@pytest.mark.parametrize("path", sorted(VERSION_2.glob("*.json")), ids=lambda path: path.stem)
+def test_version_2_files_open_whole(path):
+    """The files, and the answers beside them, are from release 0.2. Never write them again."""
+    loaded, rows = pp.load(path), pl.read_parquet(VERSION_2 / "rows.parquet")
+    answers = {}
+    for verb, call in {
+        "tidy": loaded.tidy,
+        "glance": loaded.glance,
+        "predict": lambda: loaded.predict(rows).select("fitted"),
+        "limits": lambda: loaded.predict(rows, conf_level=0.9).select("^fitted_.*$"),
+        "smooths": loaded.smooths,
+        "variances": loaded.variances,
+        "random_effects": loaded.random_effects,
+        "path": loaded.path,
+        "relativities": loaded.relativities,
+    }.items():
+        with suppress(pp.PoissonError):
+            answers[verb] = call()
+    recorded = pl.read_parquet(VERSION_2 / "answers.parquet").filter(model=path.stem)
+    assert recorded.height >= 3
+    for verb, text in recorded.select("verb", "frame").rows():
+        wanted = pl.DataFrame(json.loads(text), strict=False)
+        # The wording may change, and the totals of an interaction's cells need the rows.
+        wanted = wanted.drop("message", "exposure", "events", strict=False)
+        found = answers[verb].select(wanted.columns)
+        same(found, wanted.cast(found.schema), 1e-9)

@@ -161,8 +161,13 @@ def _unfelt(block: Block, predictor: Predictor, vector: Array, effort: Effort) -
     for _ in range(2):
         weigh: Weigh = partial(_unit_weights, vector)
         system = LevelSystem(block, predictor.design, predictor.free, weigh, effort)
-        felt = system.with_columns.solve(system.right, _FINE)[0]
+        felt = system.with_columns.solve(system.right, _TIGHT)[0]
         vector = vector - predictor.design.to_model(felt)
+        left = _per_row(
+            block, Design(predictor.design.layout), partial(Products.predict, coefficients=vector)
+        )
+        if abs(left).max(initial=0) < _RAY_NOISE / 100:
+            break
     return vector
 
 

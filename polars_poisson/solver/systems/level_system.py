@@ -204,6 +204,12 @@ class Reduced:
     def _backwards(self) -> list[Any]:
         return [link.T for link in self.links]
 
+    @cached_property
+    def _both_ways(self) -> list[tuple[slice, Any, slice]]:
+        tables = self.between if self.system.by_rows else self.among
+        pairs = [(self.parts[i], table, self.parts[j]) for (i, j), table in tables.items()]
+        return pairs + [(columns, table.T, rows) for rows, table, columns in pairs]
+
     def _to_lead(self, vector: Array) -> Array:
         if self.system.by_rows:
             (lead, others), (own, effects) = self.system.dummies, np.split(vector, [len(self.own)])
@@ -228,9 +234,8 @@ class Reduced:
             result[effects] += others.T @ (self.system.weights * (others @ vector[effects]))
         else:
             result += self.totals * vector
-        for (i, j), table in (self.between if self.system.by_rows else self.among).items():
-            result[self.parts[i]] += _times(table, vector[self.parts[j]])
-            result[self.parts[j]] += _times(table.T, vector[self.parts[i]])
+        for rows, table, columns in self._both_ways:
+            result[rows] += _times(table, vector[columns])
         return result
 
     @cached_property
