@@ -123,6 +123,33 @@ def test_a_row_that_predict_refuses_is_null(database, rows, terms, bad):
     assert run(pl.DataFrame({"x": 1.0, "t": 1.0, "w": 1} | bad), fit.sql(dialect)) == [(None,)]
 
 
+def nested_number(rng, depth):
+    if depth == 0:
+        return rng.choice(["x", "t", "w", "2", "0.5"])
+    a, b = nested_number(rng, depth - 1), nested_number(rng, rng.integers(depth))
+    forms = [f"({a} + {b})", f"({a} - {b})", f"({a} * {b})", f"({a} / (1 + abs({b})))"]
+    return rng.choice([*forms, f"(-{a})", f"({a}^2)", f"(1 * {nested_condition(rng, depth - 1)})"])
+
+
+def nested_condition(rng, depth):
+    if depth == 0:
+        return rng.choice(["flag", "(x > 0)", "(b != 'u')", "(g %% 2 == 0)", "(t <= 1.1)"])
+    a, b = nested_condition(rng, depth - 1), nested_condition(rng, rng.integers(depth))
+    compared = f"({nested_number(rng, depth - 1)} < x)"
+    return rng.choice([f"({a} & {b})", f"({a} | {b})", f"({b} & {a})", f"(!{a})", compared])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nested_expressions_keep_their_brackets(database, rows, seed):
+    rng = np.random.default_rng(seed)
+    terms = [f"I(x + sin({nested_number(rng, 3)}))"]
+    terms += [f"I(t * {nested_condition(rng, 3)})" for _ in range(4)]
+    terms += ["I((x > 0 | flag) & t > 1)", "I(!(x > 0 & flag))"]
+    with warnings.catch_warnings(action="ignore"):
+        fit = pp.fit(rows, "y ~ " + " + ".join(terms))
+    check(database, fit, rows[:200])
+
+
 def test_thousands_of_levels_and_of_terms(database):
     rng = np.random.default_rng(0)
     wide = pl.DataFrame(rng.normal(size=(1_500, 1_100)).astype("f")).with_columns(

@@ -29,7 +29,7 @@ def double(value: Sql) -> Sql:
 
 def operand(value: Sql) -> Sql:
     is_negative = isinstance(value, exp.Literal) and value.is_number and value.name.startswith("-")
-    is_loose = isinstance(value, exp.Binary | exp.Not | exp.Neg) and not isinstance(value, exp.Func)
+    is_loose = isinstance(value, exp.Binary | exp.Predicate | exp.Not | exp.Neg)
     return exp.Paren(this=value) if is_loose or is_negative else value
 
 
