@@ -37,7 +37,7 @@ from polars_poisson.families.theta import (
 )
 from polars_poisson.solver.climbing import Problem, Refit, climb, climb_cold, constant
 from polars_poisson.solver.linalg import dips
-from polars_poisson.solver.newton import ROUGH_LOSS
+from polars_poisson.solver.newton import PILOT, ROUGH_LOSS
 from polars_poisson.solver.objective import CurvatureSlopes, RowTerms
 from polars_poisson.solver.solution import Predictor, Solution
 from polars_poisson.solver.systems.dense import cross_tables, joint_matrix
@@ -46,6 +46,9 @@ from polars_poisson.solver.systems.dense import cross_tables, joint_matrix
 _HUGE_THETA = 1e6
 # The moment estimate is a poor start below this.
 _LEAST_START = 0.02
+# About seven standard errors of the score test for overdispersion.
+_PLAIN_EXCESS = 10
+_LAST_STEP = 1e-6
 # A gain in loss below the first, or a slope at the boundary below the second, is rounding error.
 _TIE, _FLAT = 1e-7, 1e-9
 # Beside absorbed factors: the most turns, a settled log theta, and the slowest rate to extrapolate.
@@ -103,11 +106,23 @@ class NegativeBinomial(Family):
         return CurvatureSlopes(weights, *(weights * slope for slope in slopes))
 
     def from_scratch(self, problem: Problem, predictors: Sequence[Predictor]) -> Solution:
-        return _from_poisson(problem, POISSON.from_scratch(problem, predictors))
+        if problem.is_small or problem.is_pilot:
+            return _from_poisson(problem, POISSON.from_scratch(problem, predictors))
+        # Plain overdispersion needs the Poisson fit only as a start.
+        rough = POISSON.from_scratch(replace(problem, precision=PILOT), predictors)
+        if not rough.converged:
+            return _from_poisson(problem, POISSON.from_scratch(problem, predictors))
+        sums = problem.source.reduce(partial(_poisson_sums, rough, False), rough.block_rows)
+        theta = sums.moment_theta if sums.excess > _PLAIN_EXCESS * sums.squares**0.5 else np.inf
+        return NegativeBinomial(theta).from_start(problem, rough.predictors)
 
     def from_start(self, problem: Problem, predictors: Sequence[Predictor]) -> Solution:
         if not problem.is_small and np.isfinite(self.size):
-            local = _local_maximum(problem, predictors[0], self.size, limit=12)
+            # The sums are taken again after the last step, which may therefore be longer.
+            precision = replace(problem.precision, change=max(problem.precision.change, _LAST_STEP))
+            local = _local_maximum(
+                replace(problem, precision=precision), predictors[0], self.size, limit=12
+            )
             if local.converged and local.family.theta < _HUGE_THETA:
                 settled, sketch = _settled(problem, local)
                 if sketch and not sketch.has_rival(local.family.theta):
@@ -176,6 +191,11 @@ class _AtPoisson(NamedTuple):
     largest: Largest
     sketch: Sketch | None
 
+    @property
+    @np.errstate(all="ignore")
+    def moment_theta(self) -> PerGroup:
+        return np.maximum(self.squares / self.excess, _LEAST_START)
+
 
 def _poisson_sums(poisson: Solution, sketched: bool, block: Block) -> _AtPoisson:
     y, mean = floats(block.y), count_mean(poisson.evaluate(block).etas[0], block.exposure)
@@ -192,8 +212,7 @@ def _from_poisson(problem: Problem, poisson: Solution) -> Solution:
     sums = problem.source.reduce(kernel, poisson.block_rows)
     boundary = replace(poisson, family=NegativeBinomial(np.full_like(poisson.loss, np.inf)[()]))
     rises = (sums.excess > _FLAT * sums.squares / np.maximum(problem.mean, 1)) & poisson.converged
-    with np.errstate(all="ignore"):
-        start = np.maximum(sums.squares / sums.excess, _LEAST_START)
+    start = sums.moment_theta
     best = revised(boundary, rises, lambda pick: _off_boundary(*pick((problem, boundary, start))))
     if sums.sketch and best.converged:
         if problem.is_pilot:
