@@ -24,9 +24,10 @@ def even_slices(length: int, rows: int) -> list[slice]:
     return [slice(length * i // pieces, length * (i + 1) // pieces) for i in range(pieces)]
 
 
-def thinned(length: int, stride: int) -> Array:
+def thinned(length: int, stride: int, phase: int = 0) -> Array:
     """One row in `stride`, in short runs: cheap to read, yet spread over sorted data."""
-    rows: Array = (np.arange(0, length, 32 * stride)[:, None] + np.arange(32)).ravel()
+    starts = np.arange(32 * (phase % stride), length, 32 * stride)
+    rows: Array = (starts[:, None] + np.arange(32)).ravel()
     return rows[: np.searchsorted(rows, length)]
 
 

@@ -55,11 +55,10 @@ def _identity(block: Block, exact: bool) -> dict[Any, Array]:
 def would_shrink(block: Block, exact: bool, rows: int) -> bool:
     """Whether data of `rows` rows like these repeats itself enough, from a sample's collisions."""
     size = min(len(block), max(2_000, 12 * math.isqrt(rows)))
-    at = (
-        slice(None)
-        if size == len(block)
-        else np.unique(np.random.default_rng(0).integers(len(block), size=size))
-    )
+    at: slice | Array = slice(None)
+    if size < len(block):  # `np.unique` would hash, at several times the cost.
+        drawn = np.sort(np.random.default_rng(0).integers(len(block), size=size))
+        at = drawn[np.diff(drawn, prepend=-1) > 0]
     mixed: Any = np.uint64(0)
     for key in (*_identity(block, exact).values(), *block.codes):
         bits = floats(key[at]).view(np.uint64)

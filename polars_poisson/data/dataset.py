@@ -34,7 +34,7 @@ from polars_poisson.formula.syntax import quote
 from polars_poisson.formula.terms import Variable, factor_of
 
 T = TypeVar("T")
-_ROWS_PER_SAMPLED = 40
+_ROWS_PER_SAMPLED = 20
 
 
 def _checked_batch(

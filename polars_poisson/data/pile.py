@@ -20,20 +20,22 @@ class Thinned:
     stride: int
     room: float
 
-    def at(self, stride: int) -> tuple[Batch, ...]:
-        step = stride // self.stride
-        return (
-            self.batches
-            if step == 1
-            else tuple(b.take(thinned(len(b.block), step)) for b in self.batches)
+    def at(self, stride: int, first: int) -> tuple[Batch, ...]:
+        """Each batch keeps other places, since daily files often list the same units in order."""
+        if (step := stride // self.stride) == 1:
+            return self.batches
+        kept = (
+            batch.take(thinned(len(batch.block), step, k // self.stride))
+            for k, batch in enumerate(self.batches, first)
         )
+        return tuple(batch for batch in kept if len(batch.block))
 
     def __add__(self, other: "Thinned") -> "Thinned":
         stride = max(self.stride, other.stride)
         whole = sum(b.block.nbytes * own.stride for own in (self, other) for b in own.batches)
         while whole > stride * self.room:
             stride *= 2
-        batches = self.at(stride) + other.at(stride)
+        batches = self.at(stride, 0) + other.at(stride, len(self.batches))
         is_scattered = len(batches) > _MOST_BATCHES
         return Thinned((join_batches(batches),) if is_scattered else batches, stride, self.room)
 
@@ -61,7 +63,7 @@ class Pile:
         return merge_all([self.spilled, *map(level_totals, self.batches)]) or ()
 
     def spill(self) -> "Pile":
-        keeps, room = self.keeps_sample and not self.has_cells, max(self.budget / 8, _LEAST_SAMPLE)
+        keeps, room = self.keeps_sample and not self.has_cells, max(self.budget / 4, _LEAST_SAMPLE)
         sample = (
             (self.sample or Thinned((), 1, room)) + Thinned(self.batches, 1, room)
             if keeps

@@ -14,6 +14,7 @@ from polars_poisson.data.stacks import FitData
 from polars_poisson.families.poisson import POISSON
 from polars_poisson.families.special import positive_mean
 from polars_poisson.solver.climbing import Problem, constant
+from polars_poisson.solver.design import Design
 from polars_poisson.solver.products import Products
 from polars_poisson.solver.solution import Predictor, Solution
 
@@ -70,7 +71,7 @@ def _relative_residuals(solution: Solution, block: Block) -> float:
 
 
 def separated_rows(predictor: Predictor, block: Block) -> PerGroup:
-    signs = Products(predictor.design, block).limit_signs(predictor.directions)
+    signs = Products(Design(predictor.design.layout), block).limit_signs(predictor.directions)
     return total((signs < 0) * 1.0, block.multiplicity)
 
 

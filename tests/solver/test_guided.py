@@ -1,11 +1,17 @@
 """Large fits that a sample guides end where plain Newton steps do, with less curvature."""
 
+import warnings
+
 import numpy as np
 import polars as pl
 import pytest
 
 import polars_poisson as pp
-from polars_poisson.solver import solve
+from polars_poisson.core.blocks import Block
+from polars_poisson.core.parallel import merge_all
+from polars_poisson.data.pile import Thinned
+from polars_poisson.data.reader import Batch, join_batches
+from polars_poisson.solver import climbing, solve
 from polars_poisson.solver.systems import dense
 from tests.helpers import same
 
@@ -59,3 +65,26 @@ def test_wide_products_lose_nothing_to_single_precision(shared, unit, monkeypatc
     np.testing.assert_allclose(
         guided["estimate"] / plain["std_error"], plain["statistic"], atol=1e-4
     )
+
+
+@pytest.mark.parametrize("theta", [0.3, 8, 300, 1e9])
+def test_a_rough_poisson_start_ends_where_the_search_over_theta_does(theta, monkeypatch):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=6_000)
+    rows = pl.DataFrame(
+        {"x": x, "y": rng.poisson(np.exp(1 + x / 2) * rng.gamma(theta, 1 / theta, 6_000))}
+    )
+    with warnings.catch_warnings(action="ignore"):
+        quick = pp.fit(rows, "y ~ x", family="negbin")
+        monkeypatch.setattr(climbing, "_SMALL_ROWS", rows.height)
+        searched = pp.fit(rows, "y ~ x", family="negbin")
+    same(quick.tidy().drop("p_value"), searched.tidy().drop("p_value"), 1e-7)
+    same(quick.glance().drop("iterations"), searched.glance().drop("iterations"), 1e-5)
+
+
+def test_a_scans_sample_takes_other_rows_from_each_file():
+    units = np.arange(4_096.0)
+    day = Batch(Block((), (units,), np.ones(len(units))), {}, ("unit",))
+    sample = merge_all([Thinned((day,), 1, 3 * day.block.nbytes)] * 32)
+    assert sample.stride == 16
+    assert set(join_batches(sample.batches).block.values[0]) == set(units)

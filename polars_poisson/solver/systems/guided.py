@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polars_poisson.core.arrays import Array
-from polars_poisson.core.blocks import Source
+from polars_poisson.core.blocks import Resident, Source
 from polars_poisson.solver.linalg import solve_symmetric
 from polars_poisson.solver.newton import Point
 from polars_poisson.solver.objective import RowModel, Sums
@@ -29,6 +29,8 @@ _ASTRAY = 0.7
 # within limits. Rows that are only a few times the sample's take another pass instead.
 _SLACK, _SLACKS, _CHEAP_STRIDE = 5.0, (30.0, 250.0), 10
 _MOST_PASSES = 7
+# Reading is most of a streamed pass, so it pays to hope that `distance` is this much too high.
+_HOPE = 4
 # In single precision, rounding grows by a column's variance inflation, and sums must be in range.
 _MOST_INFLATION, _SINGLE_RANGE = 100, 1e20
 
@@ -79,7 +81,8 @@ class GuidedSystem(DenseSystem):
     def _needs_curvature(self) -> bool:
         if self.guide is None:
             return True
-        return self.distance < (_NEAR if self.offset is None else self.slack * self.goal)
+        hope = 1 if isinstance(self.source, Resident) else _HOPE
+        return self.distance < (_NEAR if self.offset is None else hope * self.slack * self.goal)
 
     def reject(self) -> None:
         if self.guide:
