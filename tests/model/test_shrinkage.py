@@ -10,6 +10,7 @@ import scipy
 
 import polars_poisson as pp
 from polars_poisson.data import smooth_learning
+from tests.against_r.shrunk_models import fitted_case
 from tests.helpers import REFERENCE, cli, needs_reference, same, simulate
 
 MODELS = {
@@ -138,6 +139,11 @@ def test_a_level_for_every_row():
     y = rng.poisson(np.exp(2 + rng.normal(0, 0.5, 3000)))
     row = pp.fit(pl.DataFrame({"y": y}).with_row_index(), "y ~ (1 | index)").variances()
     assert row["conf_low"].item() < 0.5 < row["conf_high"].item() < 0.55
+
+
+def test_two_curves_that_each_have_a_lower_minimum():
+    """With ten events. Bending either curve alone is a minimum too. The edf is mgcv's."""
+    assert fitted_case(291)[1].glance()["edf"].item() == pytest.approx(10.3888, abs=1e-2)
 
 
 def test_fewer_distinct_values_than_knots(rows):

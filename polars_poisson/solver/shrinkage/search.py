@@ -29,6 +29,8 @@ _START_ROUNDS, _START_CHANGE = 12, 0.02
 _LONGEST_STEP, _DAMPING = 2.0, 1e-7
 # A criterion that is lower by less than this is the same minimum.
 _TIE = 1e-6
+# One that is lower by this is surely another.
+_OTHER_MINIMUM = 1e-2
 _ONE_STEP = Precision(0.0)
 # At a minimum a curve's penalty is about its degrees of freedom. This share of them is nothing.
 _NO_PENALTY, _SOME_FREEDOM = 0.05, 0.5
@@ -188,10 +190,15 @@ def _searched(
             )
         held = held | search.running_off
         search = _Search(laplace, scales, position, tolerance, held)
-    for start in rivals(laplace, best.at.curvature.information, best.at.logs, scales, held):
-        other = _Search(laplace, scales, best.mode, tolerance, held).run(start)
-        if other and other.converged and (other.value < best.value - _TIE or not best.converged):
-            best = other
+    for _ in logs:  # A lower minimum has rivals of its own.
+        at, before = best.at, best.value
+        for start in rivals(laplace, at.curvature.information, at.logs, scales, held):
+            other = _Search(laplace, scales, best.mode, tolerance, held).run(start)
+            is_lower = other and (other.value < best.value - _TIE or not best.converged)
+            if other and other.converged and is_lower:
+                best = other
+        if best.value > before - _OTHER_MINIMUM:
+            break
     return best, held
 
 
