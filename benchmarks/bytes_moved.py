@@ -1,4 +1,7 @@
-"""Print what a fit on an executor sends and receives for each file, pass by pass."""
+"""Print what a fit on an executor sends and receives for each file, pass by pass.
+
+The first task of each fit only checks the workers.
+"""
 
 import pickle
 import tempfile
@@ -10,9 +13,9 @@ import polars_poisson as pp
 
 
 class Metered(Executor):
-    def submit(self, task, partition):
-        (future := Future()).set_result(result := task(partition))
-        sent, received = (len(pickle.dumps(own)) / 1e3 for own in ((task, partition), result))
+    def submit(self, task):
+        (future := Future()).set_result(result := task())
+        sent, received = (len(pickle.dumps(own)) / 1e3 for own in (task, result))
         print(f"  {sent:8,.0f} kB out {received:8,.0f} kB back")
         return future
 

@@ -204,7 +204,9 @@ def _of_family(family, name, rows, seed, shape):
 def _family(family, name, seed, scale, shape):
     """On 50,000 rows, so that the peers finish. Then 20 times as many, beside those."""
     few, many = (_of_family(family, name, n * scale, seed, shape) for n in (50_000, 1_000_000))
-    rivals = (partial(peer, family=family) for peer in (peers.statsmodels_counts, peers.r_counts))
+    rivals = [partial(peer, family=family) for peer in (peers.r_counts, peers.statsmodels_counts)]
+    if few.exposure and family.startswith(("hurdle", "truncated")):
+        rivals.pop()  # With an exposure, statsmodels' truncated estimates are not R's.
     slopes, title = slice(1, 1 + len(few.numerics)), f"{family}, {name}"
     yield race(title, few, *rivals, rows=slopes, tolerance=1e-3, family=family)
     calls = [partial(fit, work, family=family) for work in (many, few)]
