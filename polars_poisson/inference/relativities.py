@@ -51,14 +51,15 @@ def _refusal(why: str) -> FitError:
     return FitError(f"No table of relativities can express this model: {why}")
 
 
-def _distinct(key: str, batch: Batch) -> list[Array]:
-    return [np.unique(floats(batch.number(key)))[: MAX_VALUES + 1]]
+def _distinct(keys: Sequence[str], batch: Batch) -> tuple[list[Array], ...]:
+    return tuple([np.unique(floats(batch.number(key)))[: MAX_VALUES + 1]] for key in keys)
 
 
-def _values_of(item: Learnt, data: Dataset) -> Array:
-    key = item.variable.source.text
-    parts = _distinct(key, data.cells) if data.cells else data.passes.fold(partial(_distinct, key))
-    return np.unique(np.concatenate(parts))
+def _values_of(items: Sequence[Learnt], data: Dataset) -> list[Array]:
+    """The distinct values of each, from one pass."""
+    kernel = partial(_distinct, [item.variable.source.text for item in items])
+    found = kernel(data.cells) if data.cells else data.passes.fold(kernel)
+    return [np.unique(np.concatenate(parts)) for parts in found]
 
 
 def _spans_whole_numbers(values: Array) -> bool:
@@ -67,13 +68,15 @@ def _spans_whole_numbers(values: Array) -> bool:
 
 def with_curve_values(estimates: Estimates, data: Dataset) -> Estimates:
     """With what a table needs of the rows, unless that would give single rows away."""
-    kept = {}
-    for position, item in enumerate(estimates.encoding.learnt):
-        if item.variable.kind in ("poly", "ns", "s"):
-            if _spans_whole_numbers(values := _values_of(item, data)):
-                kept[position] = values[[0, -1]]
-            elif len(values) <= min(MAX_VALUES, data.totals.nobs / _ROWS_PER_KEPT_VALUE):
-                kept[position] = values
+    learnt, kept = enumerate(estimates.encoding.learnt), {}
+    curves = {k: item for k, item in learnt if item.variable.kind in ("poly", "ns", "s")}
+    if not curves:
+        return estimates
+    for position, values in zip(curves, _values_of(list(curves.values()), data), strict=True):
+        if _spans_whole_numbers(values):
+            kept[position] = values[[0, -1]]
+        elif len(values) <= min(MAX_VALUES, data.totals.nobs / _ROWS_PER_KEPT_VALUE):
+            kept[position] = values
     return replace(estimates, curve_values=kept)
 
 
@@ -82,7 +85,7 @@ def _curve_values(estimates: Estimates, data: FitData | None, position: int) -> 
     item = estimates.encoding.learnt[position]
     name, key, basis = item.variable.name, item.variable.source.text, item.basis
     if isinstance(data, Dataset):
-        values = _values_of(item, data)
+        (values,) = _values_of([item], data)
     elif position in estimates.curve_values:
         values = estimates.curve_values[position]
     elif isinstance(basis, NaturalSpline | Smooth) and _spans_whole_numbers(basis.knots[[0, -1]]):

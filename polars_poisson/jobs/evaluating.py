@@ -61,8 +61,7 @@ def evaluate_command(
     print("\n\n".join(map(frame_text, frames.values())))
     if left_out := left_out_text(table.left_out):
         print(f"\nLeft out of the input: {left_out}")
-    keys = list(dict.fromkeys([*loaded.by, *by]))
-    broken = list(breaches("evaluate", frames["evaluate"], thresholds, keys))
+    broken = list(breaches("evaluate", frames["evaluate"], thresholds, [*loaded.by, *by]))
     outputs = (
         guarded_outputs(out, Owner("polars-poisson evaluate"), "evaluate") if out else nullcontext()
     )

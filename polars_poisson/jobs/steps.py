@@ -25,6 +25,7 @@ from polars_poisson.jobs.outputs import one_ways, shrinkage_frames, write_frame,
 from polars_poisson.jobs.thresholds import Breach, breaches
 from polars_poisson.model.estimation import Settings
 from polars_poisson.model.fitting import fit_model
+from polars_poisson.model.rating_workbook import write_rating_workbook
 from polars_poisson.model.requests import Prediction
 
 
@@ -132,7 +133,7 @@ class Steps:
                     self._keep(f"{name}.augment", fit.augment(), fit.formula)
                 if model.relativities == "xlsx":
                     path = self.draft / f"{name}.relativities.xlsx"
-                    fit.write_relativities(path, conf_level=model.conf_level)
+                    write_rating_workbook(frames["relativities"], fit.model.spec, 1, path)
                 self.fits[name].save(self.draft / f"{name}.model.json")
 
     def _hold_to_thresholds(
@@ -141,12 +142,9 @@ class Steps:
         """A statistic of both tables is that of a fitted model's `glance`."""
         model = self.setting.job.models[name]
         for statistic, limits in model.thresholds.items():
-            frame = frames[
-                "glance" if statistic in frames["glance"] and not model.load else "evaluate"
-            ]
-            self.broken += breaches(
-                f"models.{name}", frame, {statistic: limits}, list(dict.fromkeys(keys))
-            )
+            is_of_fit = statistic in frames["glance"] and not model.load
+            frame = frames["glance" if is_of_fit else "evaluate"]
+            self.broken += breaches(f"models.{name}", frame, {statistic: limits}, keys)
 
     def _checked(self, model: Model, fit: Fit) -> dict[str, pl.DataFrame]:
         """On the hold-out. Without one, a loaded model is checked on all rows that have counts."""
@@ -184,7 +182,7 @@ class Steps:
             with step(f"excess.{name}"):
                 fit, rows = self._ready[asked.model], self._rows_of(asked)
                 frame = fit.excess(rows, asked.by, asked.conf_level, unseen=asked.unseen)
-                keys = list(dict.fromkeys([*fit.by, *asked.by]))
+                keys = [*fit.by, *asked.by]
                 self.broken += breaches(f"excess.{name}", frame, asked.thresholds, keys)
                 self._keep(name, frame, fit.formula)
 

@@ -47,9 +47,10 @@ def breaches(
     step: str, frame: pl.DataFrame, thresholds: Mapping[Any, Range], keys: Sequence[str]
 ) -> Iterator[Breach]:
     """Of the thresholds on the frame's columns. A null breaks any."""
+    keys = list(dict.fromkeys(keys))
     for name, limits in thresholds.items():
         low, high = (own if math.isfinite(own) else None for own in (limits.min, limits.max))
-        for value, *own in frame[:, [name, *keys]].iter_rows() if name in frame else ():
+        for value, *own in frame[:, [name, *keys]].iter_rows():
             if value is None or not limits.min <= value <= limits.max:
                 yield Breach(step, name, value, low, high, dict(zip(keys, own, strict=True)))
 

@@ -49,6 +49,7 @@ class Variables:
     def __init__(self, columns: Columns, types: Schema) -> None:
         self._columns, self._types = columns, types
         self.guards: dict[str, Sql] = {}
+        self._known: dict[Node, Typed] = {}
 
     def column(self, name: str, dtype: pl.DataType | None) -> Typed:
         value = self._columns[name]
@@ -76,6 +77,12 @@ class Variables:
         return value if dtype and dtype.is_float() else parts.double(value)
 
     def _typed(self, node: Node) -> Typed:
+        """Once for each node: its type is asked for again at every level above it."""
+        if node not in self._known:
+            self._known[node] = self._translated(node)
+        return self._known[node]
+
+    def _translated(self, node: Node) -> Typed:
         match node.kind:
             case "name":
                 return self.column(node.value, self._types.get(node.value))
