@@ -57,10 +57,13 @@ def _columns(fits: Mapping[str, Fit]) -> dict[str, Model]:
         )
     models: dict[str, Model] = {}
     for name, fit in fits.items():
+        if not fit.by:
+            models[name] = fit.model
+            continue
         groups = replace(fit.model, origin=None).groups()
-        for key, model in zip(fit.model.keys.iter_rows(), groups, strict=False):
-            models |= {f"{name}: {', '.join(map(str, key))}": model} if model else {}
-        models |= {} if fit.by else {name: fit.model}
+        for key, model in zip(fit.model.keys.iter_rows(), groups, strict=True):
+            if model:
+                models[f"{name}: {', '.join(map(str, key))}"] = model
     return models
 
 

@@ -15,7 +15,6 @@ from polars_poisson.core.arrays import (
     floats,
     joint_codes,
     look_up,
-    or_ones,
     scaled,
     total,
 )
@@ -61,11 +60,11 @@ def row_totals(whole: bool, block: Block) -> Totals:
     else:
         y_log_y, saturated = saturated_terms(y)
     events = scaled(y, mass)
-    if rows.exposure is None:
-        exposure, y_log_exposure = total(risk) if (risk := block.mass) is not None else length, 0.0
+    if block.exposure is None:
+        exposure = length if block.mass is None else total(block.mass)
     else:
-        exposure = total(or_ones(block.exposure, y), block.mass)
-        y_log_exposure = total(np.log(rows.exposure), events)
+        exposure = total(block.exposure, block.mass)
+    y_log_exposure = 0.0 if rows.exposure is None else total(np.log(rows.exposure), events)
     return Totals(
         nobs=length if block.freq is None else total(block.freq),
         zeros=length - np.count_nonzero(rows.y, axis=-1 if y.ndim > 1 else None),

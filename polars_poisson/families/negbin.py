@@ -106,15 +106,15 @@ class NegativeBinomial(Family):
         return CurvatureSlopes(weights, *(weights * slope for slope in slopes))
 
     def from_scratch(self, problem: Problem, predictors: Sequence[Predictor]) -> Solution:
-        if problem.is_small or problem.is_pilot:
-            return _from_poisson(problem, POISSON.from_scratch(problem, predictors))
-        # Plain overdispersion needs the Poisson fit only as a start.
-        rough = POISSON.from_scratch(replace(problem, precision=PILOT), predictors)
-        if not rough.converged:
-            return _from_poisson(problem, POISSON.from_scratch(problem, predictors))
-        sums = problem.source.reduce(partial(_poisson_sums, rough, False), rough.block_rows)
-        theta = sums.moment_theta if sums.excess > _PLAIN_EXCESS * sums.squares**0.5 else np.inf
-        return NegativeBinomial(theta).from_start(problem, rough.predictors)
+        if not (problem.is_small or problem.is_pilot):
+            # Plain overdispersion needs the Poisson fit only as a start.
+            rough = POISSON.from_scratch(replace(problem, precision=PILOT), predictors)
+            if rough.converged:
+                sums = problem.source.reduce(partial(_poisson_sums, rough, False), rough.block_rows)
+                is_plain = sums.excess > _PLAIN_EXCESS * sums.squares**0.5
+                start = NegativeBinomial(sums.moment_theta if is_plain else np.inf)
+                return start.from_start(problem, rough.predictors)
+        return _from_poisson(problem, POISSON.from_scratch(problem, predictors))
 
     def from_start(self, problem: Problem, predictors: Sequence[Predictor]) -> Solution:
         if not problem.is_small and np.isfinite(self.size):

@@ -1,7 +1,7 @@
 """Formula nodes as elementwise Polars expressions."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import pairwise
 from typing import Any
@@ -82,6 +82,12 @@ def increasing(node: Node) -> tuple[float, ...]:
     if any(low >= high for low, high in pairwise(numbers)):
         raise node.error("These numbers must increase.")
     return numbers
+
+
+def banded(values: pl.Expr, edges: Sequence[float], bands: pl.Enum) -> pl.Expr:
+    """Each value's band, closed on the left."""
+    place = pl.sum_horizontal((values >= edge for edge in edges), ignore_nulls=False)
+    return pl.lit(bands.categories.cast(bands).alias("")).gather(place)
 
 
 def band_labels(edges: list[str], joint: str = "-") -> list[str]:
@@ -173,14 +179,14 @@ class Compiler:
 
     def _side(self, node: Node) -> Side:
         expr, dtype = self.factor(node)
-        return Side(node, expr, pl.Float32() if self.is_single(node) else dtype)
+        return Side(node, expr, pl.Float32() if self._is_single(node) else dtype)
 
-    def is_single(self, node: Node) -> bool:
+    def _is_single(self, node: Node) -> bool:
         """Whether the values are those of a Float32 column, but for their signs."""
         if node.kind == "name":
             return self.dtype(node) == pl.Float32
         keeps_digits = node.kind == "group" or node.value in ("I", "abs", "-", "+")
-        return keeps_digits and len(node.args) == 1 and self.is_single(node.args[0])
+        return keeps_digits and len(node.args) == 1 and self._is_single(node.args[0])
 
     def _comparison(self, node: Node) -> pl.Expr:
         if len(node.args) > 2:
@@ -193,11 +199,9 @@ class Compiler:
     def _cut(self, node: Node) -> Typed:
         found = arguments(node, "x", "breaks")
         values, breaks = self._guarded(found["x"]), increasing(found["breaks"])
-        bands = pl.Enum(names := band_labels([number_text(edge) for edge in breaks]))
-        precision = pl.Float32 if self.is_single(found["x"]) else pl.Float64
-        edges = pl.Series(breaks, dtype=precision).to_list()
-        band = pl.sum_horizontal((values >= edge for edge in edges), ignore_nulls=False)
-        return pl.lit(pl.Series(names, dtype=bands)).gather(band), bands
+        bands = pl.Enum(band_labels([number_text(edge) for edge in breaks]))
+        precision = pl.Float32 if self._is_single(found["x"]) else pl.Float64
+        return banded(values, pl.Series(breaks, dtype=precision).to_list(), bands), bands
 
     def _as_numeric(self, node: Node) -> pl.Expr:
         expr, dtype = self.typed(node)

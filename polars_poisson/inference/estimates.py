@@ -95,9 +95,8 @@ class Estimates:
     level_totals: Sequence[LevelTotals]
     dropped: Mapping[str, int] = field(default_factory=dict)
     extra: Mapping[str, float] = field(default_factory=dict)
-    curve_values: Mapping[int, Array] = field(
-        default_factory=dict
-    )  # Kept for a loaded fit's table.
+    # Kept for a loaded fit's table.
+    curve_values: Mapping[int, Array] = field(default_factory=dict)
 
     per_group = ("encoding", "solution", "covariance", "statistics", "level_totals")
 

@@ -200,13 +200,13 @@ def profile_limits(estimates: Estimates, dataset: Dataset, conf_level: float) ->
         columns = np.flatnonzero(
             np.isin(estimates.status, (Status.OK, Status.SEPARATED)) & estimates.is_listed
         ).tolist()
-        own = np.arange(width)
-        plain = [
-            k
-            for k in columns
-            if estimates.status[k] == Status.OK and not estimates.centring_reaches(own == k)
-        ]
         if joint_profile.can_serve(estimates.solution):
+            own = np.arange(width)
+            plain = [
+                k
+                for k in columns
+                if estimates.status[k] == Status.OK and not estimates.centring_reaches(own == k)
+            ]
             source, root = fitted(False)[1].source, z * estimates.statistics.scale
             limits[plain] = joint_profile.joint_limits(
                 source, estimates.solution, np.array(plain, int), root

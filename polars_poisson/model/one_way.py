@@ -7,7 +7,7 @@ from polars_poisson.core.errors import DataError
 from polars_poisson.core.levels import is_text
 from polars_poisson.data.measures import Measure, measure_expr
 from polars_poisson.data.sources import collect, schema_of
-from polars_poisson.formula.compiler import band_labels, is_date
+from polars_poisson.formula.compiler import band_labels, banded, is_date
 from polars_poisson.formula.syntax import number_text
 from polars_poisson.io.inputs import Data
 from polars_poisson.model import holdout, rows
@@ -42,8 +42,7 @@ def _bands(x: pl.Expr, values: pl.LazyFrame, bins: int) -> pl.Expr:
     breaks = sorted({float(f"{edge:.12g}") for edge in edges[np.clip(places, 1, len(edges) - 1)]})
     names = band_labels(list(map(number_text, breaks)), " to " if breaks[0] < 0 else "-")
     finite = pl.when(x.cast(pl.Float64).is_finite()).then(x)
-    band = pl.sum_horizontal((finite >= edge for edge in breaks), ignore_nulls=False)
-    return pl.lit(pl.Series(names, dtype=pl.Enum(names))).gather(band)
+    return banded(finite, breaks, pl.Enum(names))
 
 
 def one_way(scorer: Scorer, data: Data, x: Measure, bins: int, unseen: str) -> pl.DataFrame:
@@ -55,11 +54,11 @@ def one_way(scorer: Scorer, data: Data, x: Measure, bins: int, unseen: str) -> p
     values = rows.new_rows(scorer.model, data, by, Observation((), unseen))
     values = values.select(measure_expr(by.names[0]).alias(_KEY))
     if is_date(dtype := schema_of(values)[_KEY]):
-        banded = _periods(key, values)
+        levels = _periods(key, values)
     elif dtype.is_numeric():
-        banded = _bands(key, values, max(bins, 2))
+        levels = _bands(key, values, max(bins, 2))
     elif is_text(dtype) or dtype == pl.Boolean:
-        banded = key
+        levels = key
     else:
         raise DataError(f"A one-way chart takes labels, numbers or dates, and not {dtype}.")
-    return rows.evaluated(scorer, data, banded.alias(_KEY), unseen)
+    return rows.evaluated(scorer, data, levels.alias(_KEY), unseen)

@@ -119,8 +119,10 @@ class Prediction:
 
     @property
     def needs(self) -> str | None:
-        if self.interval == "count" or not self.conf_level:
-            return "count" if self.conf_level else None
+        if not self.conf_level:
+            return None
+        if self.interval == "count":
+            return "count"
         return self.kind if self.kind in ("link", "zero") else "mean"
 
     def roles(self, spec: Spec) -> Sequence[str]:

@@ -107,10 +107,8 @@ def _ratios(model: Model, ratios: pl.DataFrame, per: float) -> Section:
         if effects.is_curve(encoding, term)
     ]
     is_folded = (pl.len().over("variable") > MOST_LEVELS_INLINE) | pl.col("variable").is_in(curves)
-    inline, drawn = (
-        ratios.filter(~is_folded),
-        effects.forest_rows(encoding, ratios.filter(~is_folded)),
-    )
+    inline = ratios.filter(~is_folded)
+    drawn = effects.forest_rows(encoding, inline)
     clearest = sentences.strongest_effect(estimates, effects.forest_rows(encoding, ratios))
     parts: list[Part] = [
         *clearest,

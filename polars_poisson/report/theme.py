@@ -8,6 +8,7 @@ import polars as pl
 
 from polars_poisson.core.errors import printable
 from polars_poisson.core.levels import labels
+from polars_poisson.formula.compiler import is_date
 
 Chart = alt.Chart | alt.LayerChart | alt.HConcatChart
 
@@ -60,7 +61,7 @@ def along(values: pl.Series) -> tuple[pl.Series, alt.X]:
     if values.dtype.is_numeric():
         scale, axis = alt.Scale(zero=False, nice=False), alt.Axis(format="~r")
         return values.cast(pl.Float64), alt.X("x:Q", title=title, scale=scale, axis=axis)
-    if values.dtype in (pl.Date, pl.Datetime):
+    if is_date(values.dtype):
         local = values if values.dtype == pl.Date else values.dt.replace_time_zone(None)
         return local.dt.epoch("ms"), alt.X("x:T", title=title, scale=alt.Scale(type="utc"))
     return labels(values), alt.X("x:N", title=title, sort=None)

@@ -73,9 +73,8 @@ class GuidedSystem(DenseSystem):
         if len(pilot.extents) == len(self.origin):  # A family may have added a parameter since.
             self.extents = pilot.extents
         self.offset: Array | None = None  # What the sample's information lacks.
-        self.shares = np.ones(
-            len(self.origin)
-        )  # Each column's information over the sample's share.
+        # Each column's information over the sample's share.
+        self.shares = np.ones(len(self.origin))
         self.slack, self.left = 1.0, _LEFT
 
     def _needs_curvature(self) -> bool:
@@ -104,8 +103,9 @@ class GuidedSystem(DenseSystem):
         stride = sums.weight / near.weight
         if is_exact:
             self.shares = abs(sums.information.diagonal() / near.information.diagonal()) / stride
-            if not abs(1 / self.shares - 1).max() < _ASTRAY:
-                return None
+        mismatch = abs(1 / self.shares - 1).max()
+        if not mismatch < _ASTRAY:
+            return None
         scales = np.outer(*[np.sqrt(stride * self.shares)] * 2)
         if is_exact:
             self.offset = sums.information - scales * near.information
@@ -122,7 +122,6 @@ class GuidedSystem(DenseSystem):
         if not (np.abs(second) * self.extents).max() <= first.change:
             return None
         if is_exact:  # The sample now errs only about how the information moves.
-            mismatch = abs(1 / self.shares - 1).max()
             self.left = mismatch * first.change
             self.slack = np.clip(_SLACK / mismatch, *_SLACKS) if stride > _CHEAP_STRIDE else 1.0
         self.distance = self.left * first.change
